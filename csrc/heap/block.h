@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "base/units.h"
+
+namespace torch_pool {
+
+class Heap;
+struct Lane;
+
+/// Every block starts and ends at a multiple of this.
+inline constexpr Bytes kAlignment = 512;
+
+enum class BlockState : std::uint8_t {
+  live,     ///< Handed out.
+  pending,  ///< Freed, but other streams may still use it.
+  free,     ///< Backed by memory, and ready for its own stream.
+  hole,     ///< Addresses with no memory behind them.
+};
+
+/// Whatever the heap's owner wants to keep beside a block. Most blocks have none.
+struct Attachment {
+  virtual ~Attachment() = default;
+};
+
+/// A piece of one range of a heap. The blocks of a range tile it.
+struct Block {
+  Address address{};
+  Bytes size = 0;
+  Block* left = nullptr;  ///< Children in a `SizeIndex`, while free or a hole.
+  Block* right = nullptr;
+  Block* before = nullptr;  ///< Neighbours by address. Null at the ends of the range.
+  Block* after = nullptr;
+  Lane* lane = nullptr;  ///< The stream that owns it. All holes share one lane.
+  BlockState state = BlockState::hole;
+  std::uint16_t bin = 0;
+  Epoch epoch = 0;  ///< Unless live: the fence after which no stream can still touch it.
+  Bytes requested = 0;
+  Heap* heap = nullptr;
+  std::unique_ptr<Attachment> attachment;
+
+  [[nodiscard]] Address end() const { return address + size; }
+  [[nodiscard]] Range range() const { return {address, size}; }
+  [[nodiscard]] bool is_free() const { return state == BlockState::free; }
+  [[nodiscard]] bool is_hole() const { return state == BlockState::hole; }
+  [[nodiscard]] bool fills_its_range() const { return before == nullptr && after == nullptr; }
+};
+
+/// The addresses around a backed block, up to the nearest hole or end of its range on either side.
+inline Range backed_stretch_around(const Block& block) {
+  const Block* first = &block;
+  const Block* last = &block;
+  while (first->before != nullptr && !first->before->is_hole()) first = first->before;
+  while (last->after != nullptr && !last->after->is_hole()) last = last->after;
+  return {first->address, last->end() - first->address};
+}
+
+}  // namespace torch_pool

@@ -1,0 +1,160 @@
+#include "heap/heap.h"
+
+#include "base/errors.h"
+
+namespace torch_pool {
+
+Block& Heap::add_hole(Range range) { return add_range(range, BlockState::hole, holes_); }
+
+Block& Heap::add_segment(Range range, Stream stream) {
+  return add_range(range, BlockState::free, lane(stream));
+}
+
+Block& Heap::add_range(Range range, BlockState state, Lane& lane) {
+  Block& block = records_.take();
+  block = Block{};
+  block.address = range.start;
+  block.size = range.size;
+  block.state = state;
+  block.lane = &lane;
+  block.heap = this;
+  lane.blocks.insert(block);
+  ranges_.emplace(range.start, &block);
+  return block;
+}
+
+void Heap::remove_range(Block& whole) {
+  TP_CHECK(whole.fills_its_range() && (whole.is_free() || whole.is_hole()), "range is in use");
+  whole.lane->blocks.erase(whole);
+  ranges_.erase(whole.address);
+  records_.give_back(whole);
+}
+
+Block& Heap::claim(Block& first, Address end, Stream stream, Epoch epoch) {
+  const auto detach = [&](Block& block) {
+    TP_CHECK(block.is_free() || block.is_hole(), "claimed a block that is in use");
+    block.lane->blocks.erase(block);
+    if (block.end() > end) block.lane->blocks.insert(cut(block, end - block.address));
+  };
+  detach(first);
+  while (first.end() < end) {
+    detach(*first.after);
+    absorb_next(first);
+  }
+  first.epoch = std::max(first.epoch, epoch);
+  first.lane = &lane(stream);
+  return give_back(first);
+}
+
+Block& Heap::isolate(Block& block, Range part) {
+  TP_CHECK(block.is_free() && block.range().contains(part), "part lies outside the free block");
+  SizeIndex& index = block.lane->blocks;
+  index.erase(block);
+  if (part.end() < block.end()) index.insert(cut(block, part.end() - block.address));
+  if (part.start == block.address) return block;
+  Block& middle = cut(block, part.start - block.address);
+  index.insert(block);
+  return middle;
+}
+
+void Heap::punch(Block& block, Range part) {
+  Block& hole = isolate(block, part);
+  hole.state = BlockState::hole;
+  hole.lane = &holes_;
+  holes_.blocks.insert(hole);
+}
+
+Block& Heap::take_part(Block& block, Range part) {
+  Block& taken = isolate(block, part);
+  taken.state = BlockState::live;
+  return taken;
+}
+
+void Heap::settle_holes(Epoch passed) {
+  std::vector<Block*> starts = holes();
+  for (Block* hole : starts) {
+    if (hole->epoch <= passed) hole->epoch = 0;
+  }
+  // Holes of different epochs stay apart, or a hole that keeps growing would never come free.
+  const auto agrees = [](const Block* neighbour, const Block& hole) {
+    return neighbour != nullptr && neighbour->is_hole() && neighbour->epoch == hole.epoch;
+  };
+  std::erase_if(starts, [&](const Block* hole) {
+    return agrees(hole->before, *hole) || !agrees(hole->after, *hole);
+  });
+  for (Block* hole : starts) {
+    holes_.blocks.erase(*hole);
+    while (agrees(hole->after, *hole)) {
+      holes_.blocks.erase(*hole->after);
+      absorb_next(*hole);
+    }
+    holes_.blocks.insert(*hole);
+  }
+}
+
+void Heap::join_free_neighbours(Stream stream, const std::function<bool(const Block&)>& eligible) {
+  const auto member = [&](const Block* block) {
+    return block != nullptr && block->is_free() && eligible(*block);
+  };
+  std::vector<Block*> starts = free_blocks();
+  std::erase_if(starts, [&](const Block* block) {
+    return !member(block) || member(block->before) || !member(block->after);
+  });
+  for (Block* first : starts) {
+    const Block* last = first;
+    while (member(last->after)) last = last->after;
+    claim(*first, last->end(), stream, 0);
+  }
+}
+
+std::vector<Block*> Heap::holes() const {
+  std::vector<Block*> blocks;
+  holes_.blocks.list(0, blocks);
+  return blocks;
+}
+
+std::vector<Block*> Heap::free_blocks(Bytes size) const {
+  std::vector<Block*> blocks;
+  for (const auto& [stream, lane] : lanes_) lane.blocks.list(size, blocks);
+  return blocks;
+}
+
+bool Heap::has_free_blocks_besides(Stream stream) const {
+  return std::ranges::any_of(lanes_, [&](const auto& entry) {
+    return entry.first != stream && !entry.second.blocks.empty();
+  });
+}
+
+Block* Heap::block_at(Address address) const {
+  const auto above = ranges_.upper_bound(address);
+  if (above == ranges_.begin()) return nullptr;
+  Block* block = std::prev(above)->second;
+  while (block != nullptr && block->end() <= address) block = block->after;
+  return block;
+}
+
+void Heap::check_invariants() const {
+  std::size_t count = 0;
+  std::vector<Block*> available;
+  Address cursor{};
+  for_each_block([&](Block& block) {
+    ++count;
+    TP_CHECK(block.heap == this, "a block belongs to another heap");
+    TP_CHECK(block.size > 0 && block.size % kAlignment == 0, "a block has an odd size");
+    TP_CHECK(block.before != nullptr ? block.address == cursor : block.address >= cursor,
+             "blocks leave a gap or overlap");
+    TP_CHECK(block.after == nullptr || block.after->before == &block, "neighbours disagree");
+    TP_CHECK(!block.is_free() || !joins(block.after, block), "free neighbours were not merged");
+    TP_CHECK(block.is_hole() == (block.lane == &holes_), "a block is in the wrong lane");
+    if (block.is_free() || block.is_hole()) available.push_back(&block);
+    cursor = block.end();
+  });
+  TP_CHECK(count == records_.in_use(), "a block record is lost");
+
+  std::vector<Block*> indexed = free_blocks();
+  holes_.blocks.list(0, indexed);
+  std::ranges::sort(indexed, {}, &Block::address);
+  TP_CHECK(indexed == available, "the index and the blocks disagree");
+}
+
+}  // namespace torch_pool

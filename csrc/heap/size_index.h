@@ -1,0 +1,149 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <vector>
+
+#include "heap/block.h"
+
+namespace torch_pool {
+
+/// Blocks ordered by size and then address, for exact best fit.
+///
+/// Two levels of bitmaps find the first bin that has blocks. A bin spans 3% in size, so it seldom
+/// holds more than one; it is a treap, so that a million equal blocks stay cheap too.
+class SizeIndex {
+ public:
+  [[nodiscard]] bool empty() const { return rows_ == 0; }
+
+  void insert(Block& block) {
+    const unsigned bin = bin_of(block.size);
+    block.bin = static_cast<std::uint16_t>(bin);
+    block.left = block.right = nullptr;
+    if (roots_[bin] != nullptr) {
+      insert_below(&roots_[bin], block);
+      return;
+    }
+    roots_[bin] = &block;
+    columns_[bin / kColumns] |= 1U << (bin % kColumns);
+    rows_ |= std::uint64_t{1} << (bin / kColumns);
+  }
+
+  /// The block's address and size must be what they were when it was inserted.
+  void erase(Block& block) {
+    const unsigned bin = block.bin;
+    Block** link = &roots_[bin];
+    while (*link != &block) link = precedes(block, **link) ? &(*link)->left : &(*link)->right;
+    join(link, block.left, block.right);
+    if (roots_[bin] != nullptr) return;
+    columns_[bin / kColumns] &= ~(1U << (bin % kColumns));
+    if (columns_[bin / kColumns] == 0) rows_ &= ~(std::uint64_t{1} << (bin / kColumns));
+  }
+
+  /// The smallest block of at least `size`, lowest address first, or null.
+  [[nodiscard]] Block* best_fit(Bytes size) const { return first_from(size, Address{}); }
+
+  /// Appends the blocks of at least `size`, in order.
+  void list(Bytes size, std::vector<Block*>& blocks) const {
+    for (Block* at = best_fit(size); at != nullptr; at = first_from(at->size, at->address + 1)) {
+      blocks.push_back(at);
+    }
+  }
+
+ private:
+  static constexpr unsigned kColumnBits = 5;
+  static constexpr unsigned kColumns = 1U << kColumnBits;
+  static constexpr unsigned kRows = 34;  // Sizes from 128 TiB up share the last bin.
+
+  static unsigned bin_of(Bytes size) {
+    const Bytes units = size / kAlignment;
+    const auto shift = static_cast<unsigned>(std::bit_width(units >> (kColumnBits + 1)));
+    return std::min((shift * kColumns) + static_cast<unsigned>(units >> shift),
+                    (kRows * kColumns) - 1);
+  }
+
+  static bool precedes(const Block& block, Bytes size, Address address) {
+    return block.size != size ? block.size < size : block.address < address;
+  }
+  static bool precedes(const Block& a, const Block& b) { return precedes(a, b.size, b.address); }
+
+  static std::uint64_t priority(const Block& block) {
+    const std::uint64_t mixed = raw(block.address) * 0x9E3779B97F4A7C15ULL;
+    return (mixed ^ (mixed >> 32U)) * 0xD6E8FEB86659FD93ULL;
+  }
+
+  static void insert_below(Block** link, Block& block) {
+    const std::uint64_t rank = priority(block);
+    while (*link != nullptr && priority(**link) > rank) {
+      link = precedes(block, **link) ? &(*link)->left : &(*link)->right;
+    }
+    // The subtree that hung here is dealt out to the two sides of the new block.
+    Block** low = &block.left;
+    Block** high = &block.right;
+    for (Block* rest = *link; rest != nullptr;) {
+      if (precedes(*rest, block)) {
+        *low = rest;
+        low = &rest->right;
+        rest = *low;
+      } else {
+        *high = rest;
+        high = &rest->left;
+        rest = *high;
+      }
+    }
+    *low = *high = nullptr;
+    *link = &block;
+  }
+
+  /// Hangs at `link` the union of two treaps, where all of `low` precedes all of `high`.
+  static void join(Block** link, Block* low, Block* high) {
+    while (low != nullptr && high != nullptr) {
+      if (priority(*low) > priority(*high)) {
+        *link = low;
+        link = &low->right;
+        low = *link;
+      } else {
+        *link = high;
+        link = &high->left;
+        high = *link;
+      }
+    }
+    *link = low != nullptr ? low : high;
+  }
+
+  [[nodiscard]] Block* first_from(Bytes size, Address address) const {
+    const unsigned bin = bin_of(size);
+    Block* best = nullptr;
+    for (Block* block = roots_[bin]; block != nullptr;) {
+      if (precedes(*block, size, address)) {
+        block = block->right;
+      } else {
+        best = block;
+        block = block->left;
+      }
+    }
+    return best != nullptr ? best : first_above(bin);
+  }
+
+  [[nodiscard]] Block* first_above(unsigned bin) const {
+    unsigned row = bin / kColumns;
+    std::uint32_t columns = columns_[row] & (~1U << (bin % kColumns));
+    if (columns == 0) {
+      const std::uint64_t rows = rows_ & (~std::uint64_t{1} << row);
+      if (rows == 0) return nullptr;
+      row = static_cast<unsigned>(std::countr_zero(rows));
+      columns = columns_[row];
+    }
+    Block* block = roots_[(row * kColumns) + static_cast<unsigned>(std::countr_zero(columns))];
+    while (block->left != nullptr) block = block->left;
+    return block;
+  }
+
+  std::uint64_t rows_ = 0;
+  std::array<std::uint32_t, kRows> columns_{};
+  std::array<Block*, std::size_t{kRows} * kColumns> roots_{};
+};
+
+}  // namespace torch_pool
