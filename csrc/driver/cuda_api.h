@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cuda.h>
+
+namespace torch_pool {
+
+// `cuda.h` turns many of these names into versioned ones, such as `cuMemAlloc_v2`. The members
+// and the symbols that fill them both follow it.
+#define TP_CUDA_CALLS(X)            \
+  X(cuCtxGetCurrent)                \
+  X(cuCtxPopCurrent)                \
+  X(cuCtxPushCurrent)               \
+  X(cuCtxSetCurrent)                \
+  X(cuCtxSynchronize)               \
+  X(cuDeviceGet)                    \
+  X(cuDeviceGetAttribute)           \
+  X(cuDevicePrimaryCtxRetain)       \
+  X(cuDeviceTotalMem)               \
+  X(cuDriverGetVersion)             \
+  X(cuEventCreate)                  \
+  X(cuEventDestroy)                 \
+  X(cuEventQuery)                   \
+  X(cuEventRecord)                  \
+  X(cuEventSynchronize)             \
+  X(cuGetErrorName)                 \
+  X(cuGetErrorString)               \
+  X(cuInit)                         \
+  X(cuIpcCloseMemHandle)            \
+  X(cuIpcGetMemHandle)              \
+  X(cuIpcOpenMemHandle)             \
+  X(cuMemAddressFree)               \
+  X(cuMemAddressReserve)            \
+  X(cuMemAlloc)                     \
+  X(cuMemCreate)                    \
+  X(cuMemExportToShareableHandle)   \
+  X(cuMemFree)                      \
+  X(cuMemGetAllocationGranularity)  \
+  X(cuMemGetInfo)                   \
+  X(cuMemImportFromShareableHandle) \
+  X(cuMemMap)                       \
+  X(cuMemRelease)                   \
+  X(cuMemSetAccess)                 \
+  X(cuMemUnmap)                     \
+  X(cuMemcpyDtoH)                   \
+  X(cuMemsetD8Async)                \
+  X(cuStreamCreate)                 \
+  X(cuStreamDestroy)                \
+  X(cuStreamIsCapturing)            \
+  X(cuStreamWaitEvent)              \
+  X(cuThreadExchangeStreamCaptureMode)
+
+/// The driver's entry points, found at run time so that nothing links against `libcuda`.
+struct CudaApi {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a member's name.
+#define TP_DECLARE(name) decltype(&::name) name = nullptr;
+  TP_CUDA_CALLS(TP_DECLARE)
+#undef TP_DECLARE
+
+  /// Null on drivers older than 12.5.
+  CUresult (*record_context_event)(CUcontext, CUevent) = nullptr;
+  int version = 0;  ///< 12050 stands for 12.5.
+
+  /// Loads and initialises the driver on first use. Throws `DriverError` where there is none.
+  static const CudaApi& get();
+
+  /// Throws `DriverError` unless `result` is success. `call` names what was tried.
+  void check(CUresult result, const char* call) const;
+};
+
+}  // namespace torch_pool

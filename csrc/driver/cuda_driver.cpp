@@ -1,0 +1,353 @@
+#include "driver/cuda_driver.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <mutex>
+#include <vector>
+
+#include "base/errors.h"
+#include "driver/cuda_api.h"
+
+// Calls the driver, and throws an error that names the call if it fails.
+#define TP_CUDA(call, ...) api_.check(api_.call(__VA_ARGS__), #call)
+
+namespace torch_pool {
+namespace {
+
+class CudaDriver final : public Driver {
+ public:
+  explicit CudaDriver(int ordinal) {
+    TP_CUDA(cuDeviceGet, &device_, ordinal);
+    TP_CUDA(cuDeviceTotalMem, &traits_.capacity, device_);
+    traits_.ordinal = ordinal;
+    traits_.has_fences = api_.record_context_event != nullptr;
+    traits_.can_export_pages =
+        supports(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+    const CUmemAllocationProp basic = page_properties(Extras::none);
+    traits_.has_virtual_memory = supports(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+    Bytes granularity = 0;
+    if (api_.cuMemGetAllocationGranularity(&granularity, &basic,
+                                           CU_MEM_ALLOC_GRANULARITY_MINIMUM) == CUDA_SUCCESS) {
+      traits_.granularity = std::max(traits_.granularity, granularity);
+    }
+    if (!supports(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)) {
+      extras_ = Extras::exportable;
+    }
+  }
+
+  CudaDriver(const CudaDriver&) = delete;
+  CudaDriver& operator=(const CudaDriver&) = delete;
+  ~CudaDriver() override {
+    for (CUevent event : spare_events_) api_.cuEventDestroy(event);
+  }
+
+  [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
+
+  Bytes free_memory() override {
+    const Scope scope(*this);
+    Bytes free = 0;
+    Bytes total = 0;
+    TP_CUDA(cuMemGetInfo, &free, &total);
+    return free;
+  }
+
+  std::optional<Address> reserve_addresses(Bytes size) override {
+    const Scope scope(*this);
+    CUdeviceptr start = 0;
+    const CUresult result = api_.cuMemAddressReserve(&start, size, traits_.granularity, 0, 0);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
+    api_.check(result, "cuMemAddressReserve");
+    return Address{start};
+  }
+
+  void free_addresses(Range range) override {
+    const Scope scope(*this);
+    TP_CUDA(cuMemAddressFree, raw(range.start), range.size);
+  }
+
+  std::optional<PageHandle> create_page(Bytes size) override {
+    bind_thread();
+    const Scope scope(*this);
+    CUmemGenericAllocationHandle page = 0;
+    for (Extras extras = extras_;; extras = fewer(extras)) {
+      const CUmemAllocationProp properties = page_properties(extras);
+      const CUresult result = api_.cuMemCreate(&page, size, &properties, 0);
+      if (result == CUDA_SUCCESS) {
+        extras_ = extras;
+        extras_proven_ = true;
+        return PageHandle{page};
+      }
+      if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
+      // WSL2 advertises extras that fail in use, so the first page tries again with fewer.
+      if (extras_proven_ || extras == Extras::none) api_.check(result, "cuMemCreate");
+    }
+  }
+
+  void release_page(PageHandle page) override {
+    const Scope scope(*this);
+    TP_CUDA(cuMemRelease, handle(page));
+  }
+
+  void map(Range range, PageHandle page) override {
+    const Scope scope(*this);
+    TP_CUDA(cuMemMap, raw(range.start), range.size, 0, handle(page), 0);
+  }
+
+  void grant_access(Range range, std::span<const int> devices) override {
+    const Scope scope(*this);
+    std::vector<CUmemAccessDesc> grants;
+    for (const int device : devices) {
+      CUmemAccessDesc& grant = grants.emplace_back();
+      grant.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+      grant.location.id = device;
+      grant.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    }
+    TP_CUDA(cuMemSetAccess, raw(range.start), range.size, grants.data(), grants.size());
+  }
+
+  void unmap(Range range) override {
+    const Scope scope(*this);
+    TP_CUDA(cuMemUnmap, raw(range.start), range.size);
+  }
+
+  Descriptor export_page(PageHandle page) override {
+    const Scope scope(*this);
+    int number = -1;
+    TP_CUDA(cuMemExportToShareableHandle, &number, handle(page), kDescriptorType, 0);
+    return Descriptor(number);
+  }
+
+  PageHandle import_page(const Descriptor& descriptor, Bytes /*size*/) override {
+    const Scope scope(*this);
+    CUmemGenericAllocationHandle page = 0;
+    void* number = to_pointer(static_cast<std::uintptr_t>(descriptor.get()));
+    TP_CUDA(cuMemImportFromShareableHandle, &page, number, kDescriptorType);
+    return PageHandle{page};
+  }
+
+  std::optional<Address> allocate_segment(Bytes size) override {
+    bind_thread();
+    const Scope scope(*this);
+    CUdeviceptr start = 0;
+    const CUresult result = api_.cuMemAlloc(&start, size);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
+    api_.check(result, "cuMemAlloc");
+    return Address{start};
+  }
+
+  void free_segment(Address segment) override {
+    const Scope scope(*this);
+    TP_CUDA(cuMemFree, raw(segment));
+  }
+
+  std::string export_segment(Address segment) override {
+    const Scope scope(*this);
+    CUipcMemHandle token{};
+    TP_CUDA(cuIpcGetMemHandle, &token, raw(segment));
+    return {token.reserved, sizeof token.reserved};
+  }
+
+  Address import_segment(const std::string& token) override {
+    const Scope scope(*this);
+    CUipcMemHandle parsed{};
+    if (token.size() != sizeof parsed.reserved) throw DriverError("not a CUDA IPC handle");
+    std::ranges::copy(token, parsed.reserved);
+    CUdeviceptr start = 0;
+    TP_CUDA(cuIpcOpenMemHandle, &start, parsed, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    return Address{start};
+  }
+
+  void close_segment(Address imported) override {
+    const Scope scope(*this);
+    TP_CUDA(cuIpcCloseMemHandle, raw(imported));
+  }
+
+  EventHandle record_event(Stream stream) override {
+    return record("cuEventRecord",
+                  [&](CUevent event) { return api_.cuEventRecord(event, handle(stream)); });
+  }
+
+  EventHandle record_fence() override {
+    if (!traits_.has_fences) {
+      throw DriverError("fences need driver 12.5", DriverError::Cause::unsupported);
+    }
+    return record("cuCtxRecordEvent",
+                  [&](CUevent event) { return api_.record_context_event(context(), event); });
+  }
+
+  void drop_event(EventHandle event) noexcept override {
+    const std::scoped_lock lock(events_mutex_);
+    spare_events_.push_back(handle(event));
+  }
+
+  bool has_passed(EventHandle event) override {
+    const Scope scope(*this);
+    const CUresult result = api_.cuEventQuery(handle(event));
+    if (result == CUDA_ERROR_NOT_READY) return false;
+    api_.check(result, "cuEventQuery");
+    return true;
+  }
+
+  void stream_wait(Stream stream, EventHandle event) override {
+    const Scope scope(*this);
+    TP_CUDA(cuStreamWaitEvent, handle(stream), handle(event), 0);
+  }
+
+  void host_wait(EventHandle event) override {
+    const Scope scope(*this);
+    TP_CUDA(cuEventSynchronize, handle(event));
+  }
+
+  void synchronize() override {
+    const Scope scope(*this);
+    TP_CUDA(cuCtxSynchronize);
+  }
+
+  Stream create_stream() override {
+    const Scope scope(*this);
+    CUstream stream = nullptr;
+    TP_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+    return from_pointer<Stream>(stream);
+  }
+
+  void destroy_stream(Stream stream) override {
+    const Scope scope(*this);
+    TP_CUDA(cuStreamDestroy, handle(stream));
+  }
+
+  bool is_capturing(Stream stream) override {
+    const Scope scope(*this);
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    const CUresult result = api_.cuStreamIsCapturing(handle(stream), &status);
+    // The default stream's answer while a blocking stream captures.
+    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
+    api_.check(result, "cuStreamIsCapturing");
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
+  void fill(Stream stream, Range range, std::uint8_t value) override {
+    const Scope scope(*this);
+    TP_CUDA(cuMemsetD8Async, raw(range.start), value, range.size, handle(stream));
+  }
+
+  void read(Address from, std::span<std::uint8_t> to) override {
+    const Scope scope(*this);
+    TP_CUDA(cuCtxSynchronize);
+    TP_CUDA(cuMemcpyDtoH, to.data(), raw(from), to.size());
+  }
+
+ private:
+  /// Abilities that a page gets at creation or never. Each includes those before it.
+  enum class Extras : std::uint8_t { none, exportable, rdma };
+
+  static constexpr auto kDescriptorType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+  /// Makes the context current, and allows calls that a global-mode capture would forbid.
+  class Scope {
+   public:
+    explicit Scope(CudaDriver& driver) : api_(driver.api_) {
+      CUcontext wanted = driver.context();
+      CUcontext current = nullptr;
+      TP_CUDA(cuCtxGetCurrent, &current);
+      if (current != wanted) TP_CUDA(cuCtxPushCurrent, wanted);
+      pushed_ = current != wanted;
+      api_.cuThreadExchangeStreamCaptureMode(&mode_);
+    }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() {
+      api_.cuThreadExchangeStreamCaptureMode(&mode_);
+      CUcontext popped = nullptr;
+      if (pushed_) api_.cuCtxPopCurrent(&popped);
+    }
+
+   private:
+    const CudaApi& api_;
+    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+    bool pushed_ = false;
+  };
+
+  static CUstream handle(Stream stream) { return to_pointer<CUstream>(stream); }
+  static CUevent handle(EventHandle event) { return to_pointer<CUevent>(event); }
+  static CUmemGenericAllocationHandle handle(PageHandle page) {
+    return static_cast<CUmemGenericAllocationHandle>(page);
+  }
+  static Extras fewer(Extras extras) {
+    return extras == Extras::rdma ? Extras::exportable : Extras::none;
+  }
+
+  /// Retained for good: PyTorch and its tensors may need the context until the process ends.
+  CUcontext context() {
+    if (CUcontext known = context_.load(std::memory_order_acquire)) return known;
+    CUcontext retained = nullptr;
+    TP_CUDA(cuDevicePrimaryCtxRetain, &retained, device_);
+    context_.store(retained, std::memory_order_release);
+    return retained;
+  }
+
+  /// `cudaMalloc` leaves a context current on a thread that had none, and libraries rely on it.
+  void bind_thread() {
+    CUcontext current = nullptr;
+    TP_CUDA(cuCtxGetCurrent, &current);
+    if (current == nullptr) TP_CUDA(cuCtxSetCurrent, context());
+  }
+
+  [[nodiscard]] bool supports(CUdevice_attribute attribute) const {
+    int value = 0;
+    return api_.cuDeviceGetAttribute(&value, attribute, device_) == CUDA_SUCCESS && value != 0;
+  }
+
+  [[nodiscard]] CUmemAllocationProp page_properties(Extras extras) const {
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    properties.location.id = traits_.ordinal;
+    if (extras >= Extras::exportable && traits_.can_export_pages) {
+      properties.requestedHandleTypes = kDescriptorType;
+    }
+    properties.allocFlags.gpuDirectRDMACapable = extras == Extras::rdma ? 1 : 0;
+    return properties;
+  }
+
+  template <typename Record>
+  EventHandle record(const char* call, const Record& record_into) {
+    const Scope scope(*this);
+    const auto event = from_pointer<EventHandle>(take_event());
+    const CUresult result = record_into(handle(event));
+    if (result != CUDA_SUCCESS) drop_event(event);
+    api_.check(result, call);
+    return event;
+  }
+
+  CUevent take_event() {
+    const std::scoped_lock lock(events_mutex_);
+    CUevent event = nullptr;
+    if (spare_events_.empty()) {
+      TP_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+    } else {
+      event = spare_events_.back();
+      spare_events_.pop_back();
+    }
+    return event;
+  }
+
+  const CudaApi& api_ = CudaApi::get();
+  CUdevice device_ = 0;
+  DeviceTraits traits_;
+  std::atomic<CUcontext> context_{nullptr};
+  std::atomic<Extras> extras_{Extras::rdma};
+  std::atomic<bool> extras_proven_{false};
+  std::mutex events_mutex_;
+  std::vector<CUevent> spare_events_;
+};
+
+}  // namespace
+
+std::shared_ptr<Driver> open_cuda_device(int ordinal) {
+  return std::make_shared<CudaDriver>(ordinal);
+}
+
+int cuda_driver_version() { return CudaApi::get().version; }
+
+}  // namespace torch_pool

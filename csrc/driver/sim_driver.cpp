@@ -1,0 +1,258 @@
+#include "driver/sim_driver.h"
+
+#include <algorithm>
+#include <array>
+
+namespace torch_pool {
+namespace {
+
+[[noreturn]] void unsupported(const std::string& what) {
+  throw DriverError("the simulated device does not support " + what,
+                    DriverError::Cause::unsupported);
+}
+
+}  // namespace
+
+SimDriver::SimDriver(const DeviceTraits& traits, std::shared_ptr<SimMachine> machine)
+    : traits_(traits), machine_(std::move(machine)), memory_(traits) {}
+
+void SimDriver::set_lagging(bool lagging) {
+  const Lock lock(machine_->mutex);
+  lagging_ = lagging;
+  if (!lagging) finish_all_work();
+}
+
+void SimDriver::advance(Stream stream, std::uint64_t tasks) {
+  const Lock lock(machine_->mutex);
+  machine_->streams.run({traits_.ordinal, stream}, tasks);
+}
+
+void SimDriver::launch(Stream stream, Range range, std::uint64_t owner, Kernel kernel,
+                       std::optional<int> device) {
+  const Lock lock(machine_->mutex);
+  const QueueId queue{device.value_or(traits_.ordinal), stream};
+  Task task{range, memory_.translate(range, queue.first), owner, {}};
+  if (kernel) task.body = [this, kernel = std::move(kernel)] { kernel(memory_); };
+  machine_->streams.submit(queue, std::move(task));
+  if (!lagging_) machine_->streams.run_until(machine_->streams.moment(queue));
+}
+
+void SimDriver::begin_capture(Stream stream) {
+  const Lock lock(machine_->mutex);
+  if (capturing_.empty()) capture_spoiled_ = false;
+  capturing_.insert(stream);
+}
+
+bool SimDriver::end_capture(Stream stream) {
+  const Lock lock(machine_->mutex);
+  return capturing_.erase(stream) == 1 && !capture_spoiled_;
+}
+
+void SimDriver::set_neighbour(Bytes size) {
+  const Lock lock(machine_->mutex);
+  neighbour_ = size;
+}
+
+void SimDriver::set_saboteur(Saboteur saboteur) {
+  const Lock lock(machine_->mutex);
+  saboteur_ = std::move(saboteur);
+}
+
+Bytes SimDriver::used() const {
+  const Lock lock(machine_->mutex);
+  return memory_.used();
+}
+
+std::size_t SimDriver::resources() const {
+  const Lock lock(machine_->mutex);
+  return memory_.resources() + events_;
+}
+
+Bytes SimDriver::free_memory() {
+  const Lock lock = enter("free_memory");
+  return available();
+}
+
+std::optional<Address> SimDriver::reserve_addresses(Bytes size) {
+  const Lock lock = enter("reserve_addresses");
+  require_virtual_memory();
+  return memory_.reserve(size);
+}
+
+void SimDriver::free_addresses(Range range) {
+  const Lock lock = enter("free_addresses");
+  memory_.unreserve(range);
+}
+
+std::optional<PageHandle> SimDriver::create_page(Bytes size) {
+  const Lock lock = enter("create_page");
+  require_virtual_memory();
+  if (size > available()) return std::nullopt;
+  return memory_.create(size);
+}
+
+void SimDriver::release_page(PageHandle page) {
+  const Lock lock = enter("release_page");
+  memory_.release(page);
+}
+
+void SimDriver::map(Range range, PageHandle page) {
+  const Lock lock = enter("map");
+  memory_.map(range, page);
+}
+
+void SimDriver::grant_access(Range range, std::span<const int> devices) {
+  const Lock lock = enter("grant_access");
+  memory_.grant_access(range, devices);
+}
+
+void SimDriver::unmap(Range range) {
+  const Lock lock = enter("unmap");
+  TP_CHECK(!machine_->streams.will_touch(range), "unmapped an address that queued work uses");
+  memory_.unmap(range);
+}
+
+Descriptor SimDriver::export_page(PageHandle page) {
+  const Lock lock = enter("export_page");
+  if (!traits_.can_export_pages) unsupported("exporting pages");
+  return memory_.export_page(page);
+}
+
+PageHandle SimDriver::import_page(const Descriptor& descriptor, Bytes size) {
+  const Lock lock = enter("import_page");
+  return memory_.import_page(descriptor, size);
+}
+
+std::optional<Address> SimDriver::allocate_segment(Bytes size) {
+  const Lock lock = enter("allocate_segment");
+  size = round_up(size, traits_.granularity);
+  if (size > available()) return std::nullopt;
+  const std::optional<Address> start = memory_.reserve(size);
+  if (!start) return std::nullopt;
+  const PageHandle page = memory_.create(size);
+  memory_.map({*start, size}, page);
+  memory_.grant_access({*start, size}, std::array{traits_.ordinal});
+  segments_.emplace(*start, std::pair{size, page});
+  return start;
+}
+
+void SimDriver::free_segment(Address segment) {
+  const Lock lock = enter("free_segment");
+  const auto found = segments_.find(segment);
+  if (found == segments_.end()) throw DriverError("the simulated device refused: not a segment");
+  refuse_during_capture();
+  finish_all_work();
+  const auto [size, page] = found->second;
+  memory_.unmap({segment, size});
+  memory_.release(page);
+  memory_.unreserve({segment, size});
+  segments_.erase(found);
+}
+
+std::string SimDriver::export_segment(Address /*segment*/) { unsupported("sharing segments"); }
+Address SimDriver::import_segment(const std::string& /*token*/) { unsupported("sharing segments"); }
+void SimDriver::close_segment(Address /*imported*/) { unsupported("sharing segments"); }
+
+EventHandle SimDriver::record_event(Stream stream) {
+  const Lock lock = enter("record_event");
+  TP_CHECK(!capturing_.contains(stream), "an event recorded in a capture can never be queried");
+  return add_event(machine_->streams.moment(QueueId{traits_.ordinal, stream}));
+}
+
+EventHandle SimDriver::record_fence() {
+  const Lock lock = enter("record_fence");
+  if (!traits_.has_fences) unsupported("fences");
+  refuse_during_capture();
+  return add_event(machine_->streams.moment(traits_.ordinal));
+}
+
+void SimDriver::drop_event(EventHandle event) noexcept {
+  const Lock lock(machine_->mutex);
+  events_ -= machine_->events.erase(event);
+}
+
+bool SimDriver::has_passed(EventHandle event) {
+  const Lock lock = enter("has_passed");
+  capture_spoiled_ |= !capturing_.empty();
+  return machine_->streams.has_passed(machine_->events.at(event));
+}
+
+void SimDriver::stream_wait(Stream stream, EventHandle event) {
+  const Lock lock = enter("stream_wait");
+  capture_spoiled_ |= capturing_.contains(stream);
+  machine_->streams.wait({traits_.ordinal, stream}, machine_->events.at(event));
+}
+
+void SimDriver::host_wait(EventHandle event) {
+  const Lock lock = enter("host_wait");
+  machine_->streams.run_until(machine_->events.at(event));
+}
+
+void SimDriver::synchronize() {
+  const Lock lock = enter("synchronize");
+  refuse_during_capture();
+  finish_all_work();
+}
+
+Stream SimDriver::create_stream() {
+  const Lock lock = enter("create_stream");
+  return Stream{machine_->next_handle++};
+}
+
+void SimDriver::destroy_stream(Stream stream) {
+  const Lock lock = enter("destroy_stream");
+  capturing_.erase(stream);
+}
+
+bool SimDriver::is_capturing(Stream stream) {
+  const Lock lock = enter("is_capturing");
+  return capturing_.contains(stream);
+}
+
+void SimDriver::fill(Stream stream, Range range, std::uint8_t value) {
+  launch(stream, range, 0, [=](const SimMemory& memory) {
+    const std::vector<std::uint8_t> chunk(std::min(range.size, kMiB), value);
+    for (Bytes done = 0; done < range.size; done += chunk.size()) {
+      memory.store(range.start + done, {chunk.data(), std::min(chunk.size(), range.size - done)});
+    }
+  });
+}
+
+void SimDriver::read(Address from, std::span<std::uint8_t> to) {
+  const Lock lock(machine_->mutex);
+  finish_all_work();
+  memory_.load(from, to);
+}
+
+SimDriver::Lock SimDriver::enter(std::string_view call) {
+  Lock lock(machine_->mutex);
+  if (saboteur_) saboteur_(call);
+  return lock;
+}
+
+Bytes SimDriver::available() const {
+  return surplus(traits_.capacity, memory_.used() + neighbour_);
+}
+
+EventHandle SimDriver::add_event(Clock moment) {
+  const EventHandle event{machine_->next_handle++};
+  machine_->events.emplace(event, std::move(moment));
+  ++events_;
+  return event;
+}
+
+void SimDriver::require_virtual_memory() const {
+  if (!traits_.has_virtual_memory) unsupported("virtual memory management");
+}
+
+void SimDriver::refuse_during_capture() {
+  if (capturing_.empty()) return;
+  capture_spoiled_ = true;
+  throw DriverError("the simulated device refused: not permitted while a stream is capturing");
+}
+
+void SimDriver::finish_all_work() {
+  machine_->streams.run_until(machine_->streams.moment(traits_.ordinal));
+}
+
+}  // namespace torch_pool

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string_view>
+
+#include "base/errors.h"
+#include "driver/driver.h"
+#include "driver/sim_memory.h"
+#include "driver/sim_streams.h"
+
+namespace torch_pool {
+
+/// What simulated devices share when their streams can wait for each other's events.
+struct SimMachine {
+  std::mutex mutex;
+  SimStreams streams;
+  std::map<EventHandle, Clock> events;
+  std::uintptr_t next_handle = 1;
+};
+
+/// A device without a GPU. It refuses what the real driver refuses, with `DriverError`, and throws
+/// `std::logic_error` for what a real one would let go wrong in silence: a race between streams, or
+/// an unmap under queued work.
+class SimDriver final : public Driver {
+ public:
+  /// Decides whether the named call fails, by throwing `DriverError`.
+  using Saboteur = std::function<void(std::string_view call)>;
+  using Kernel = std::function<void(const SimMemory&)>;
+
+  explicit SimDriver(const DeviceTraits& traits,
+                     std::shared_ptr<SimMachine> machine = std::make_shared<SimMachine>());
+
+  /// While streams lag, work runs only through `advance` or when the host waits for it.
+  void set_lagging(bool lagging);
+  void advance(Stream stream, std::uint64_t tasks);
+  /// Queues work on memory of this device, for `owner`. The stream belongs to `device`.
+  void launch(Stream stream, Range range, std::uint64_t owner, Kernel kernel = {},
+              std::optional<int> device = std::nullopt);
+
+  void begin_capture(Stream stream);
+  /// False if the capture was destroyed, or an event was queried during it.
+  [[nodiscard]] bool end_capture(Stream stream);
+
+  /// Another process now holds this much of the device.
+  void set_neighbour(Bytes size);
+  void set_saboteur(Saboteur saboteur);
+
+  [[nodiscard]] Bytes used() const;
+  /// Pages, mappings, ranges of addresses and events not yet given back.
+  [[nodiscard]] std::size_t resources() const;
+
+  [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
+  Bytes free_memory() override;
+  std::optional<Address> reserve_addresses(Bytes size) override;
+  void free_addresses(Range range) override;
+  std::optional<PageHandle> create_page(Bytes size) override;
+  void release_page(PageHandle page) override;
+  void map(Range range, PageHandle page) override;
+  void grant_access(Range range, std::span<const int> devices) override;
+  void unmap(Range range) override;
+  Descriptor export_page(PageHandle page) override;
+  PageHandle import_page(const Descriptor& descriptor, Bytes size) override;
+  std::optional<Address> allocate_segment(Bytes size) override;
+  void free_segment(Address segment) override;
+  std::string export_segment(Address segment) override;
+  Address import_segment(const std::string& token) override;
+  void close_segment(Address imported) override;
+  EventHandle record_event(Stream stream) override;
+  EventHandle record_fence() override;
+  void drop_event(EventHandle event) noexcept override;
+  bool has_passed(EventHandle event) override;
+  void stream_wait(Stream stream, EventHandle event) override;
+  void host_wait(EventHandle event) override;
+  void synchronize() override;
+  Stream create_stream() override;
+  void destroy_stream(Stream stream) override;
+  bool is_capturing(Stream stream) override;
+  void fill(Stream stream, Range range, std::uint8_t value) override;
+  void read(Address from, std::span<std::uint8_t> to) override;
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  /// Takes the machine's lock, and gives the saboteur its chance.
+  [[nodiscard]] Lock enter(std::string_view call);
+  [[nodiscard]] Bytes available() const;
+  [[nodiscard]] EventHandle add_event(Clock moment);
+  void require_virtual_memory() const;
+  void refuse_during_capture();
+  void finish_all_work();
+
+  DeviceTraits traits_;
+  std::shared_ptr<SimMachine> machine_;
+  SimMemory memory_;
+  std::map<Address, std::pair<Bytes, PageHandle>> segments_;
+  std::set<Stream> capturing_;
+  bool capture_spoiled_ = false;
+  bool lagging_ = false;
+  Bytes neighbour_ = 0;
+  std::size_t events_ = 0;
+  Saboteur saboteur_;
+};
+
+}  // namespace torch_pool

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "driver/driver.h"
+
+namespace torch_pool {
+
+/// Bytes of physical memory, whichever addresses lead to them.
+struct Extent {
+  std::uint64_t file = 0;
+  Range bytes;
+
+  [[nodiscard]] bool overlaps(const Extent& other) const {
+    return file == other.file && bytes.overlaps(other.bytes);
+  }
+};
+
+/// The memory of a simulated device. Not thread-safe.
+///
+/// Pages are ranges of a sparse `memfd`, really mapped, so a wrong mapping corrupts real bytes and
+/// a stale address faults. Near `vm.max_map_count`, further mappings exist in the books alone;
+/// `load` and `store` reach those too. What the real driver refuses throws `DriverError`.
+class SimMemory {
+ public:
+  explicit SimMemory(const DeviceTraits& traits);
+  SimMemory(const SimMemory&) = delete;
+  SimMemory& operator=(const SimMemory&) = delete;
+  ~SimMemory();
+
+  [[nodiscard]] Bytes used() const { return used_; }
+  /// Pages, mappings and ranges of addresses not yet given back.
+  [[nodiscard]] std::size_t resources() const {
+    return pages_.size() + mappings_.size() + ranges_.size();
+  }
+
+  [[nodiscard]] std::optional<Address> reserve(Bytes size);
+  void unreserve(Range range);
+
+  [[nodiscard]] PageHandle create(Bytes size);
+  void release(PageHandle handle);
+  [[nodiscard]] Descriptor export_page(PageHandle handle);
+  [[nodiscard]] PageHandle import_page(const Descriptor& descriptor, Bytes size);
+
+  void map(Range range, PageHandle handle);
+  void grant_access(Range range, std::span<const int> devices);
+  void unmap(Range range);
+
+  /// The memory under `range`. Throws `std::logic_error` where a kernel on `device` would fault.
+  [[nodiscard]] std::vector<Extent> translate(Range range, int device) const;
+  void load(Address from, std::span<std::uint8_t> to) const;
+  void store(Address to, std::span<const std::uint8_t> from) const;
+
+ private:
+  struct File {
+    Descriptor descriptor;
+    std::uint64_t identity = 0;
+  };
+  struct Page {
+    std::shared_ptr<File> file;
+    Bytes offset = 0;
+    Bytes size = 0;
+    int mappings = 0;
+    bool shared = false;
+  };
+  struct Mapping {
+    Page* page = nullptr;
+    std::set<int> devices;
+    bool real = false;
+  };
+  /// The part of one mapping that lies in a range.
+  struct Piece {
+    const Mapping* mapping = nullptr;
+    Range range;
+    Bytes offset = 0;  ///< In the file.
+  };
+
+  [[nodiscard]] Page& page(PageHandle handle);
+  [[nodiscard]] PageHandle add(Page page);
+  [[nodiscard]] std::vector<Piece> pieces(Range range) const;
+  [[nodiscard]] bool is_mapped(Range range) const;
+
+  Bytes granularity_;
+  Bytes addresses_left_;
+  Bytes used_ = 0;
+  Bytes next_offset_ = 0;
+  std::uint64_t next_handle_ = 1;
+  std::shared_ptr<File> file_;
+  std::map<std::uint64_t, std::weak_ptr<File>> imported_files_;
+  std::map<PageHandle, Page> pages_;
+  std::map<Address, Mapping> mappings_;
+  std::map<Address, Bytes> ranges_;
+};
+
+}  // namespace torch_pool
