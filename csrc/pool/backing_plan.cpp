@@ -1,0 +1,106 @@
+#include "pool/backing_plan.h"
+
+#include <algorithm>
+#include <map>
+
+namespace torch_pool {
+namespace {
+
+/// Hands out the idle pages of the donors one at a time, each block's from the top down.
+class IdlePages {
+ public:
+  IdlePages(const std::vector<Block*>& donors, const PageTable& pages, Range spared)
+      : next_donor_(donors.begin()), last_donor_(donors.end()), pages_(pages), spared_(spared) {}
+
+  std::optional<Donation> take(Bytes at_most) {
+    if (const auto above = passed_over_.upper_bound(at_most); above != passed_over_.begin()) {
+      return passed_over_.extract(passed_over_.lower_bound(std::prev(above)->first)).mapped();
+    }
+    while (const std::optional<Donation> page = next()) {
+      if (page->pages.size <= at_most) return page;
+      passed_over_.emplace(page->pages.size, *page);
+    }
+    return std::nullopt;
+  }
+
+ private:
+  std::optional<Donation> next() {
+    for (;;) {
+      while (rest_.pages.size == 0) {
+        if (next_donor_ == last_donor_) return std::nullopt;
+        rest_ = {*next_donor_, pages_.whole_pages_in((*next_donor_)->range())};
+        ++next_donor_;
+      }
+      const Range page = pages_.home_at(rest_.pages.start + (rest_.pages.size - 1));
+      rest_.pages.size -= page.size;
+      if (!page.overlaps(spared_)) return Donation{rest_.block, page};
+    }
+  }
+
+  std::vector<Block*>::const_iterator next_donor_;
+  std::vector<Block*>::const_iterator last_donor_;
+  const PageTable& pages_;
+  Range spared_;
+  Donation rest_;
+  std::multimap<Bytes, Donation> passed_over_;
+};
+
+/// The size of a new page for `needed` more bytes of a hole that has `space` left.
+Bytes new_page_size(const PlanLimits& limits, Bytes needed, Bytes space, Bytes room) {
+  Bytes size = limits.page;
+  while (size > limits.smallest_page && (size / 2 >= needed || size > room)) size /= 2;
+  return std::min(size, space);
+}
+
+void join_adjacent(std::vector<Donation>& donations) {
+  std::ranges::sort(donations, std::greater{}, [](const Donation& d) { return d.pages.start; });
+  std::vector<Donation> joined;
+  for (const Donation& donation : donations) {
+    if (!joined.empty() && joined.back().block == donation.block &&
+        joined.back().pages.start == donation.pages.end()) {
+      joined.back().pages = {donation.pages.start, donation.pages.size + joined.back().pages.size};
+    } else {
+      joined.push_back(donation);
+    }
+  }
+  donations = std::move(joined);
+}
+
+}  // namespace
+
+std::optional<BackingPlan> plan_backing(const Run& run, Bytes size, const PlanLimits& limits,
+                                        const std::vector<Block*>& donors, const PageTable& pages) {
+  const Range request{run.first->address, size};
+  IdlePages idle(donors, pages, request);
+  BackingPlan plan;
+  plan.end = request.end();
+  for (const Block* block = run.first; block != nullptr && block->address < request.end();
+       block = block->after) {
+    if (!block->is_hole()) continue;
+    const Address needed_end = std::min(block->end(), request.end());
+    for (Address at = block->address; at < needed_end; at = plan.placements.back().to.end()) {
+      const Bytes space = block->end() - at;
+      const Bytes room = limits.room - plan.created;
+      const Bytes fresh = new_page_size(limits, needed_end - at, space, room);
+      std::optional<Donation> donation;
+      if (fresh > room || plan.created + fresh > limits.allowance) {
+        donation = idle.take(std::min(space, limits.largest_moved));
+      }
+      if (donation) {
+        plan.placements.push_back({{at, donation->pages.size}, donation->pages.start});
+        plan.donations.push_back(*donation);
+        plan.moved += donation->pages.size;
+      } else if (fresh <= room) {
+        plan.placements.push_back({{at, fresh}, std::nullopt});
+        plan.created += fresh;
+      } else {
+        return std::nullopt;
+      }
+      plan.end = std::max(plan.end, plan.placements.back().to.end());
+    }
+  }
+  join_adjacent(plan.donations);
+  return plan;
+}
+
+}  // namespace torch_pool

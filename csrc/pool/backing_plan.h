@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "pool/page_table.h"
+#include "pool/runs.h"
+
+namespace torch_pool {
+
+/// What a plan may spend.
+struct PlanLimits {
+  Bytes page = 0;           ///< The size of a new page, where it fits.
+  Bytes smallest_page = 0;  ///< The least that a new page shrinks to, to waste less.
+  Bytes largest_moved = 0;  ///< Idle pages above this size stay where they are.
+  Bytes allowance = 0;      ///< Bytes to create even though idle pages could move.
+  Bytes room = 0;           ///< Bytes that can be created at all.
+};
+
+/// Idle pages in a row that leave one free block.
+struct Donation {
+  Block* block = nullptr;
+  Range pages;
+};
+
+/// How to back the holes of a run.
+struct BackingPlan {
+  std::vector<Placement> placements;  ///< Lowest address first.
+  std::vector<Donation> donations;    ///< Highest address first.
+  Address end{};                      ///< Of the request, or of the last page if that is higher.
+  Bytes created = 0;
+  Bytes moved = 0;
+};
+
+/// Chooses a page for every part of the holes in the first `size` bytes of `run`. `donors` are free
+/// blocks whose whole pages may move, to be used in order. Empty if the limits are too tight.
+std::optional<BackingPlan> plan_backing(const Run& run, Bytes size, const PlanLimits& limits,
+                                        const std::vector<Block*>& donors, const PageTable& pages);
+
+}  // namespace torch_pool

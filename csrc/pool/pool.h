@@ -1,0 +1,276 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "base/address_table.h"
+#include "pool/backing_plan.h"
+#include "pool/out_of_memory.h"
+#include "pool/page_table.h"
+#include "pool/pending_frees.h"
+#include "pool/routes.h"
+#include "pool/settings.h"
+#include "pool/slack.h"
+#include "pool/snapshot.h"
+#include "pool/timeline.h"
+
+namespace torch_pool {
+
+/// Who is calling: their current stream and, while a history is kept, their origin.
+struct Caller {
+  Stream stream{};
+  const Origin* origin = nullptr;
+};
+
+struct Request {
+  Bytes size = 0;
+  Caller caller{};
+  Backing backing = Backing::paged;
+};
+
+/// A block that was just allocated or freed, and the pool's totals afterwards.
+struct Receipt {
+  Range block;
+  Bytes live = 0;
+  Bytes held = 0;
+};
+
+/// Foreign code. It runs without the pool's lock, and may call the pool.
+struct Hooks {
+  std::function<void(const std::string&)> warn{};
+  /// Frees the blocks that other processes have let go of.
+  std::function<void()> collect_shared{};
+};
+
+/// The layout of a private pool, to return to later.
+struct Checkpoint {
+  PoolId pool;
+  std::vector<SegmentView> segments;
+};
+
+struct Restored {
+  std::vector<Address> freed;
+  std::vector<Address> allocated;
+};
+
+/// A live block as another process needs to know it.
+struct Share {
+  std::uint64_t serial = 0;
+  Range block;
+  Range memory;               ///< The whole pages, or the segment, under the block.
+  std::string segment_token;  ///< Empty for pages.
+};
+
+struct ExportedPage {
+  Bytes size = 0;
+  Descriptor descriptor;
+};
+
+/// All the memory of one device. Safe from any thread. `docs/design.md` explains the algorithm.
+///
+/// A method that throws leaves every block and page where it was. The methods are defined in
+/// `pool*.cpp`, one file for each heading below.
+class Pool {
+ public:
+  explicit Pool(std::shared_ptr<Driver> driver, const Settings& settings = {}, Hooks hooks = {});
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+  /// Waits for the device, and gives everything back, live or not.
+  ~Pool();
+
+  [[nodiscard]] Driver& driver() const { return *driver_; }
+  void configure(const Settings& settings);
+  /// Caps the bytes held.
+  void set_limit(Bytes limit);
+
+  // Hits: pool.cpp
+
+  /// Throws `OutOfMemory`.
+  [[nodiscard]] Receipt allocate(const Request& request);
+  /// Allocates at an address that is free in the request's pool, or throws `Error`.
+  [[nodiscard]] Receipt allocate_at(Address address, const Request& request);
+  /// Empty unless `address` is a live block of this pool. Never waits, and never throws.
+  std::optional<Receipt> free(Address address, const Origin* origin = nullptr);
+  /// Notes that a stream of `device` uses a block too. False unless the block is live here.
+  bool record_stream(Address address, Driver& device, Stream stream);
+
+  // Giving memory back: pool_trim.cpp
+
+  /// Returns idle memory to the device: all of it, or that of one released private pool.
+  void trim(const Caller& caller, const PoolId& only = kMainPool);
+
+  // Private pools: pool_private.cpp
+
+  void retain_pool(const PoolId& id, std::shared_ptr<SegmentSource> source = nullptr);
+  /// Does nothing for a pool that is unknown or released already.
+  void release_pool(const PoolId& id);
+  [[nodiscard]] int pool_references(const PoolId& id);
+  void set_lends_on_oom(const PoolId& id, bool lends);
+  void set_whole_segments(const PoolId& id);
+  /// Retains the pool, and sends it the allocations that `filter` accepts.
+  void begin_route(const PoolId& id, Routes::Filter filter, Stream current);
+  void end_route(const PoolId& id);
+  /// Tells the pool that `stream` has begun or ended a capture.
+  void note_capture(Stream stream);
+  [[nodiscard]] std::vector<Address> live_addresses(const PoolId& id);
+  [[nodiscard]] Checkpoint checkpoint(const PoolId& id, const Caller& caller);
+  /// Frees every block of the pool, then makes those of the checkpoint live again.
+  Restored restore(const Checkpoint& checkpoint, const Caller& caller);
+
+  // Other devices and processes: pool_sharing.cpp
+
+  /// Lets the device of `peer` use this pool's pages, now and after every move.
+  void grant_to(const Pool& peer);
+  /// Empty unless a live block of this pool contains `address`.
+  [[nodiscard]] std::optional<Share> share(Address address);
+  /// Up to `count` pages of a share, from `offset` in its memory. Throws if it has been freed.
+  [[nodiscard]] std::vector<ExportedPage> export_pages(Address block, std::uint64_t serial,
+                                                       Bytes offset, std::size_t count);
+  /// Gives this device and its peers access to mappings of another process's pages.
+  void add_guest(Range range);
+  /// Waits until those devices are done with the mappings, or throws `DriverError`.
+  void remove_guest(Range range);
+
+  // Looking inside: pool_inspect.cpp
+
+  /// Makes no driver call. The pending and stranded bytes may be out of date.
+  [[nodiscard]] Stats stats();
+  /// Takes back finished frees and measures stranded bytes first.
+  [[nodiscard]] Stats survey();
+  void reset_peaks();
+  void reset_totals();
+  /// The largest request that `stream` could be given without any wait.
+  [[nodiscard]] Bytes largest_request(Stream stream);
+  /// The backed addresses in a row around a live block. Empty if `address` is not in one.
+  [[nodiscard]] std::optional<Range> segment_around(Address address);
+  [[nodiscard]] std::shared_ptr<void> stack_at(Address address);
+  void configure_history(const HistoryOptions& options, bool clear);
+  void attach_tracker(History::Tracker tracker);
+  /// Adds a note about a live block to the history. False if there is no such block.
+  bool annotate(Address address, const Origin& origin);
+  /// Of one private pool or, by default, of everything.
+  [[nodiscard]] Snapshot snapshot(const PoolId& only = kMainPool, bool with_history = true);
+  /// Recounts from the blocks, so that a drifting counter cannot vouch for itself. Linear time.
+  void check_invariants();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  /// A request that no free block of its stream could serve.
+  struct Miss {
+    Lock& lock;
+    std::shared_ptr<Space> space;  ///< Keeps the area alive while the lock is dropped.
+    Area* area = nullptr;
+    Bytes size = 0;
+    Caller caller;
+    bool capturing = false;  ///< The asking stream is, whether PyTorch said so or not.
+    bool at_limit = false;
+    Epoch will_wait_for = 0;  ///< The stream waits for this fence if that meets the request.
+  };
+
+  // pool.cpp
+  [[nodiscard]] Area& area_for(const Request& request, Bytes size);
+  Receipt hand_out(Block& block, Bytes requested, const Origin* origin);
+  void retire(Block& block, const Origin* origin);
+  void retire_with_notes(Block& block, const Origin* origin);
+  void make_free(Block& block);
+  void finish_pending(Block& block);
+  void log(Action action, const Block& block, const Origin* origin);
+  void log(Action action, Range range, const Area& area, const Caller& caller);
+  void add_held(const Area& area, Bytes size);
+  void remove_held(const Area& area, Bytes size);
+  [[nodiscard]] Block* live_block_around(Address address) const;
+
+  // Misses, and what to do at the limit: pool_miss.cpp
+  [[nodiscard]] Block& serve_miss(Lock& lock, Area& area, Bytes size, const Caller& caller);
+  [[nodiscard]] Block* serve(Miss& miss);
+  [[nodiscard]] Block* serve_at_limit(Miss& miss);
+  [[nodiscard]] Block* serve_behind_waits(Miss& miss);
+  [[nodiscard]] Block* borrow(const Miss& miss);
+  void fall_back_to_plain(Miss& miss, const std::string& reason);
+  void catch_up(const Miss& miss, Need need);
+  void collect_pending(Need need);
+  Bytes wait_for_oldest_pending(const Miss& miss, Need need);
+  [[nodiscard]] Reach reach_of(const Miss& miss) const;
+  [[nodiscard]] Bytes addresses_left() const;
+  [[nodiscard]] Bytes room();
+  [[nodiscard]] Bytes room_under_limit() const;
+  [[noreturn]] void fail(Bytes size, const Caller& caller);
+
+  // Getting memory: pool_growth.cpp
+  [[nodiscard]] Block* try_serve(Miss& miss);
+  bool join_across_streams(const Reach& reach);
+  [[nodiscard]] Block* add_segment(Miss& miss);
+  [[nodiscard]] Block* add_pages(Miss& miss, std::optional<Run> run);
+  [[nodiscard]] std::optional<Run> add_addresses(Area& area, Bytes size);
+  [[nodiscard]] Block* carry_out(const BackingPlan& plan, const Run& run, const Miss& miss);
+  [[nodiscard]] PlanLimits limits_for(const Miss& miss);
+  [[nodiscard]] Bytes allowance_for(const Miss& miss);
+  [[nodiscard]] Slack::Point point_of(const Miss& miss) const;
+  [[nodiscard]] std::vector<Block*> donors_for(const Miss& miss) const;
+
+  // pool_trim.cpp
+  [[nodiscard]] std::vector<Area*> unpinned_areas(std::optional<Backing> backing,
+                                                  const PoolId& only = kMainPool) const;
+  [[nodiscard]] bool has_memory_to_reclaim(const PoolId& only) const;
+  bool drain(Lock& lock, Stream asking, Need need);
+  void release_idle(Lock& lock, const Caller& caller, const PoolId& only, Need need);
+  void release_pages(Area& area, const Caller& caller);
+  void release_segments(Lock& lock, const Caller& caller, const PoolId& only, Need need);
+  void release_addresses(Area& area);
+  [[nodiscard]] std::vector<std::shared_ptr<Space>> take_empty_pools();
+
+  // pool_private.cpp
+  Space& retain(const PoolId& id);
+  [[nodiscard]] Space& private_pool(const PoolId& id) const;
+  void settle(Lock& lock, const Space& space, Stream asking);
+
+  // pool_inspect.cpp
+  [[nodiscard]] Bytes idle_bytes(const Area& area) const;
+  void sample_stranded();
+  void sample_splits();
+
+  std::mutex mutex_;
+  std::shared_ptr<Driver> driver_;
+  const DeviceTraits traits_;
+  Space* main_ = nullptr;
+  bool paging_ = false;
+  AddressTable<Block> live_;
+  Stats stats_;
+  History history_;
+  Routes routes_;
+  std::shared_ptr<CaptureGate> gate_ = std::make_shared<CaptureGate>();
+  Timeline timeline_;
+  PendingFrees pending_;
+  PageTable pages_;
+  std::map<PoolId, std::shared_ptr<Space>> spaces_;
+  std::map<Address, Bytes> guests_;
+  Slack slack_;
+  Settings settings_;
+  Hooks hooks_;
+  Bytes limit_ = kUnlimited;
+  Bytes addresses_reserved_ = 0;
+  Bytes segments_on_order_ = 0;
+  std::uint64_t segments_made_ = 0;
+  std::uint64_t shares_ = 0;
+  bool paging_proven_ = false;
+  bool paging_broken_ = false;
+};
+
+/// Drops a lock for a scope, and takes it again even if the scope throws.
+class Unlocked {
+ public:
+  explicit Unlocked(std::unique_lock<std::mutex>& lock) : lock_(lock) { lock_.unlock(); }
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  ~Unlocked() { lock_.lock(); }
+
+ private:
+  std::unique_lock<std::mutex>& lock_;
+};
+
+}  // namespace torch_pool

@@ -1,0 +1,215 @@
+// The order in which a miss tries its remedies, from the cheapest to the most intrusive.
+
+#include "base/process.h"
+#include "pool/pool.h"
+
+namespace torch_pool {
+namespace {
+
+/// Stale mappings pile up only while no fence can pass. This many times the device's capacity in
+/// them counts as a limit, so that the driver's tables stay bounded.
+constexpr Bytes kStalePerCapacity = 8;
+
+}  // namespace
+
+Block& Pool::serve_miss(Lock& lock, Area& area, Bytes size, const Caller& caller) {
+  // A user's allocator may have more than the device does, such as managed memory.
+  if (size > traits_.capacity && !area.space.source) fail(size, caller);
+  Miss miss{lock, area.space.shared_from_this(), &area, size, caller};
+  if (shares_ > 0 && hooks_.collect_shared) {
+    const Unlocked unlocked(lock);
+    hooks_.collect_shared();
+  }
+  miss.capturing = driver_->is_capturing(caller.stream);
+  if (area.backing == Backing::paged && !traits_.has_virtual_memory) {
+    fall_back_to_plain(miss, "the device does not support it");
+  }
+  Block* block = nullptr;
+  try {
+    block = serve(miss);
+  } catch (const DriverError& error) {
+    const bool unsupported = error.cause() == DriverError::Cause::unsupported;
+    if (miss.area->backing == Backing::plain || (paging_proven_ && !unsupported)) throw;
+    fall_back_to_plain(miss, error.what());
+    block = serve(miss);
+  }
+  if (block == nullptr) fail(size, caller);
+  return *block;
+}
+
+void Pool::fall_back_to_plain(Miss& miss, const std::string& reason) {
+  miss.area = &miss.space->area(Backing::plain, miss.area->size_class);
+  miss.will_wait_for = 0;
+  paging_ = false;
+  if (std::exchange(paging_broken_, true) || !hooks_.warn) return;
+  const Unlocked unlocked(miss.lock);
+  hooks_.warn("torch_pool cannot use virtual memory management on GPU " +
+              std::to_string(traits_.ordinal) + " (" + reason +
+              "). It falls back to plain cudaMalloc segments, which fragment more. Run"
+              " `torch-pool doctor` for advice.");
+}
+
+Block* Pool::serve(Miss& miss) {
+  catch_up(miss, Need::optional);
+  if (Block* block = miss.area->best_fit(miss.size, miss.caller.stream)) return block;
+  if (stats_.held_bytes.all.current == stats_.held_bytes.all.peak) sample_stranded();
+  if (settings_.max_pending) {
+    const Bytes most = settings_.max_pending->of(traits_.capacity);
+    while (stats_.pending_bytes.current > most) {
+      if (wait_for_oldest_pending(miss, Need::optional) == 0) break;
+    }
+  }
+  if (pages_.stale_bytes() > kStalePerCapacity * traits_.capacity &&
+      drain(miss.lock, miss.caller.stream, Need::essential)) {
+    for (Area* area : unpinned_areas(Backing::paged)) release_addresses(*area);
+  }
+  // A limit that was lowered below the bytes held must bite before more of them are used.
+  if (stats_.held_bytes.all.current > limit_) {
+    if (has_memory_to_reclaim(kMainPool)) drain(miss.lock, miss.caller.stream, Need::essential);
+    release_idle(miss.lock, miss.caller, kMainPool, Need::essential);
+  }
+  if (Block* block = try_serve(miss)) return block;
+  miss.at_limit = true;
+  return serve_at_limit(miss);
+}
+
+Block* Pool::serve_at_limit(Miss& miss) {
+  const Bytes not_live = stats_.held_bytes.all.current - stats_.live_bytes.all.current;
+  const Bytes most = miss.space->source ? room_under_limit() : room();
+  if (surplus(miss.size, not_live + pages_.retired_bytes()) > most) return nullptr;
+
+  catch_up(miss, Need::essential);
+  if (Block* block = serve_behind_waits(miss)) return block;
+  if (Block* block = borrow(miss)) return block;
+
+  // Released pages can come back in other sizes, and as other kinds of memory.
+  if (drain(miss.lock, miss.caller.stream, Need::essential)) {
+    ++stats_.activity.retries;
+    if (Block* block = try_serve(miss)) return block;
+  }
+  release_idle(miss.lock, miss.caller, kMainPool, Need::essential);
+  return try_serve(miss);
+}
+
+/// Makes the asking stream wait on the device, for as little as will do. The host goes on.
+Block* Pool::serve_behind_waits(Miss& miss) {
+  do {
+    if (Block* block = try_serve(miss)) return block;
+  } while (wait_for_oldest_pending(miss, Need::essential) > 0);
+  if (miss.capturing || !miss.space->is_main() || !gate_->allows(Need::essential)) return nullptr;
+  timeline_.record(Need::essential);
+  for (const Epoch epoch : timeline_.outstanding()) {
+    miss.will_wait_for = epoch;
+    if (Block* block = try_serve(miss)) return block;
+  }
+  miss.will_wait_for = 0;
+  return nullptr;
+}
+
+/// Gives the asking stream the oldest pending block that could help. Returns its size, or zero.
+Bytes Pool::wait_for_oldest_pending(const Miss& miss, Need need) {
+  if (miss.capturing || !miss.space->is_main() || !gate_->allows(need)) return 0;
+  const Stream stream = miss.caller.stream;
+  bool fenced = false;
+  Block* block = pending_.oldest([&](const Block& candidate) {
+    const Area& area = area_of(candidate);
+    if (!area.space.is_main() || area.backing != miss.area->backing) return false;
+    if (stream_of(candidate) == stream || timeline_.covers(candidate.epoch)) return true;
+    if (!std::exchange(fenced, true)) timeline_.record(need);
+    return timeline_.covers(candidate.epoch);
+  });
+  if (block == nullptr) return 0;
+  if (stream_of(*block) != stream) timeline_.order_after(stream, block->epoch);
+  pending_.order_after(*block, *driver_, stream);
+  ++stats_.activity.stream_waits;
+  // Only a later fence covers the wait, whose events may be another device's.
+  block->epoch = timeline_.now();
+  block->heap->reassign(*block, stream);
+  const Bytes size = block->size;
+  finish_pending(*block);
+  return size;
+}
+
+Block* Pool::borrow(const Miss& miss) {
+  if (!miss.space->is_main()) return nullptr;
+  for (const auto& [id, space] : spaces_) {
+    if (!space->lends_on_oom) continue;
+    for (Area* area : space->areas()) {
+      const bool suits = area->size_class == miss.area->size_class &&
+                         (area->backing == Backing::plain || miss.area->backing == Backing::paged);
+      if (Block* block = suits ? area->best_fit(miss.size, miss.caller.stream) : nullptr) {
+        return block;
+      }
+    }
+  }
+  return nullptr;
+}
+
+/// Learns what the device has finished, as far as a capture allows.
+void Pool::catch_up(const Miss& miss, Need need) {
+  gate_->set(routes_.assess());
+  pages_.release_retired();
+  if (miss.capturing) return;
+  collect_pending(need);
+  if (miss.area->best_fit(miss.size, miss.caller.stream) != nullptr) return;
+
+  // A fence is recorded only if it could free something: it would destroy a capture that another
+  // library began without telling anyone.
+  const auto needs_fence = [&](const Area* area) {
+    const bool shares_order = area->space.is_main() && miss.space->is_main();
+    return shares_order ? area->has_free_blocks_besides(miss.caller.stream)
+                        : area->footprint.held > area->footprint.used;
+  };
+  if (std::ranges::any_of(unpinned_areas(miss.area->backing), needs_fence)) timeline_.record(need);
+  timeline_.poll(need);
+}
+
+void Pool::collect_pending(Need need) {
+  if (pending_.empty() || !gate_->allows(need)) return;
+  pending_.collect([this](Block& block) { finish_pending(block); });
+}
+
+Reach Pool::reach_of(const Miss& miss) const {
+  Reach reach{miss.caller.stream, timeline_.passed(), std::nullopt};
+  // No fence says anything about the order of streams within a graph that replays later.
+  if (miss.space->is_main()) reach.foreign = std::max(reach.passed, miss.will_wait_for);
+  return reach;
+}
+
+Bytes Pool::room_under_limit() const {
+  return surplus(limit_,
+                 stats_.held_bytes.all.current + pages_.retired_bytes() + segments_on_order_);
+}
+
+Bytes Pool::addresses_left() const {
+  return std::min(surplus(traits_.address_budget, addresses_reserved_),
+                  addresses_left_to_process());
+}
+
+Bytes Pool::room() {
+  const Bytes under_limit = room_under_limit();
+  return under_limit == 0 ? 0 : std::min(under_limit, driver_->free_memory());
+}
+
+void Pool::fail(Bytes size, const Caller& caller) {
+  Shortage shortage{traits_.ordinal, size, traits_.capacity};
+  attempt([&] { shortage.device_free = driver_->free_memory(); });
+  shortage.limit = limit_;
+  shortage.held = stats_.held_bytes.all.current;
+  shortage.live = stats_.live_bytes.all.current;
+  shortage.pending = stats_.pending_bytes.current;
+  shortage.lacks_addresses = size <= traits_.capacity && addresses_left() < 2 * size;
+  shortage.capturing = !gate_->allows(Need::essential);
+  for (const auto& [id, space] : spaces_) {
+    if (!space->is_pinned()) continue;
+    shortage.private_free +=
+        space->paged.held + space->plain.held - space->paged.used - space->plain.used;
+  }
+  ++stats_.activity.failures;
+  slack_ = {};  // The request counted towards a peak that never came.
+  log(Action::out_of_memory, {Address{shortage.device_free}, size},
+      main_->area(Backing::paged, size_class_of(size)), caller);
+  throw OutOfMemory(shortage);
+}
+
+}  // namespace torch_pool

@@ -1,0 +1,176 @@
+// Giving pages, segments and addresses back to the device.
+
+#include "pool/pool.h"
+
+namespace torch_pool {
+
+Pool::~Pool() {
+  bool idle = stats_.held_bytes.all.current == 0 && addresses_reserved_ == 0;
+  attempt([&] { idle = idle || Timeline::synchronize(timeline_.accessors(), Need::essential); });
+  if (!idle) return;  // A leak is better than an unmap under running kernels.
+  for (const auto& [id, space] : spaces_) {
+    for (const Area* area : space->areas()) {
+      for (const auto& [start, first] : area->ranges()) {
+        const Block* last = first;
+        while (last->after != nullptr) last = last->after;
+        const Range range{start, last->end() - start};
+        attempt([&] {
+          if (area->backing == Backing::plain) {
+            space->source ? space->source->free(range.start) : driver_->free_segment(range.start);
+            return;
+          }
+          pages_.retire(range);
+          pages_.unmap_stale(range);
+          driver_->free_addresses(range);
+        });
+      }
+    }
+  }
+  pages_.release_retired();
+}
+
+void Pool::trim(const Caller& caller, const PoolId& only) {
+  std::vector<std::shared_ptr<Space>> empty;  // Their allocators are destroyed without the lock.
+  Lock lock(mutex_);
+  // The owner of a private pool expects its memory back now, even inside another pool's scope.
+  const Need need = only == kMainPool ? Need::optional : Need::essential;
+  gate_->set(routes_.assess());
+  if (has_memory_to_reclaim(only)) drain(lock, caller.stream, need);
+  release_idle(lock, caller, only, need);
+  empty = take_empty_pools();
+  if (only != kMainPool) return;
+  ++stats_.activity.trims;
+  main_->paged.peak_used = main_->paged.used;
+  slack_ = {};
+}
+
+/// The areas whose idle memory may move or be released: of every such space, or of `only`.
+std::vector<Area*> Pool::unpinned_areas(std::optional<Backing> backing, const PoolId& only) const {
+  std::vector<Area*> found;
+  for (const auto& [id, space] : spaces_) {
+    if (space->is_pinned() || (only != kMainPool && only != id)) continue;
+    std::ranges::copy(space->areas(backing), std::back_inserter(found));
+  }
+  return found;
+}
+
+/// Whether waiting for the device could gain anything.
+bool Pool::has_memory_to_reclaim(const PoolId& only) const {
+  const auto beside_free = [](const Block* block) {
+    return block->after != nullptr && block->after->is_free();
+  };
+  const auto in_scope = [&](const Area* area) {
+    return !pending_.empty() || idle_bytes(*area) > 0 ||
+           std::ranges::any_of(area->free_blocks(), beside_free);
+  };
+  return (only == kMainPool && !pending_.empty()) ||
+         std::ranges::any_of(unpinned_areas(std::nullopt, only), in_scope);
+}
+
+/// Waits on the host until all that was freed so far is clean. False if a capture forbids that.
+bool Pool::drain(Lock& lock, Stream asking, Need need) {
+  if (!gate_->allows(need) || driver_->is_capturing(asking)) return false;
+  collect_pending(need);
+  const std::vector<std::shared_ptr<Event>> events = pending_.events();
+  const std::vector<Accessor> accessors = timeline_.accessors();
+  const Epoch epoch = timeline_.begin_drain();
+  {
+    const Unlocked unlocked(lock);
+    if (!Timeline::synchronize(accessors, need)) return false;
+    for (const auto& event : events) event->host_wait();
+  }
+  ++stats_.activity.host_waits;
+  timeline_.end_drain(epoch);
+  collect_pending(need);
+  return true;
+}
+
+/// Releases what is both idle and clean.
+void Pool::release_idle(Lock& lock, const Caller& caller, const PoolId& only, Need need) {
+  const Epoch passed = timeline_.passed();
+  for (Area* area : unpinned_areas(std::nullopt, only)) {
+    area->join_free_neighbours(caller.stream, [&](const Block& b) { return b.epoch <= passed; });
+    if (area->backing == Backing::paged) release_pages(*area, caller);
+  }
+  pages_.release_retired();
+  for (Area* area : unpinned_areas(Backing::paged, only)) release_addresses(*area);
+  release_segments(lock, caller, only, need);
+}
+
+// A clean page's stale mappings are clean too: a page takes its old block's epoch along.
+void Pool::release_pages(Area& area, const Caller& caller) {
+  for (Block* block : area.free_blocks(traits_.granularity)) {
+    const Range pages = pages_.whole_pages_in(block->range());
+    if (block->epoch > timeline_.passed() || pages.size == 0) continue;
+    log(Action::unmap, pages, area, {stream_of(*block), caller.origin});
+    pages_.retire(pages);
+    area.punch(*block, pages);
+    remove_held(area, pages.size);
+  }
+}
+
+/// Removes the stale mappings that are idle, and gives back the ranges that hold nothing.
+void Pool::release_addresses(Area& area) {
+  area.settle_holes(timeline_.passed());
+  for (Block* hole : area.holes()) {
+    if (hole->epoch > timeline_.passed()) continue;
+    attempt([&] {
+      pages_.unmap_stale(hole->range());
+      if (!hole->fills_its_range()) return;
+      driver_->free_addresses(hole->range());
+      ++stats_.activity.address_calls;
+      addresses_reserved_ -= hole->size;
+      area.remove_range(*hole);
+    });
+  }
+}
+
+void Pool::release_segments(Lock& lock, const Caller& caller, const PoolId& only, Need need) {
+  // Freeing a segment synchronises the device, even if the segment is clean.
+  const std::vector<Area*> areas = unpinned_areas(Backing::plain, only);
+  const auto has_idle = [&](const Area* area) { return idle_bytes(*area) > 0; };
+  if (!gate_->allows(need) || std::ranges::none_of(areas, has_idle) ||
+      driver_->is_capturing(caller.stream)) {
+    return;
+  }
+  std::vector<std::pair<std::shared_ptr<SegmentSource>, Address>> foreign;
+  for (Area* area : areas) {
+    for (Block* block : area->free_blocks()) {
+      if (!block->fills_its_range() || block->epoch > timeline_.passed()) continue;
+      const Range segment = block->range();
+      log(Action::segment_free, segment, *area, {stream_of(*block), caller.origin});
+      if (area->space.source) {
+        foreign.emplace_back(area->space.source, segment.start);
+      } else if (!attempt([&] { driver_->free_segment(segment.start); })) {
+        log(Action::segment_allocate, segment, *area, {stream_of(*block), caller.origin});
+        continue;
+      }
+      ++stats_.activity.segments_freed;
+      stats_.segments.remove(area->size_class, 1);
+      remove_held(*area, segment.size);
+      area->segment_serials.erase(segment.start);
+      area->remove_range(*block);
+    }
+  }
+  if (foreign.empty()) return;
+  const Unlocked unlocked(lock);
+  for (const auto& [source, start] : foreign) source->free(start);
+  foreign.clear();
+}
+
+std::vector<std::shared_ptr<Space>> Pool::take_empty_pools() {
+  std::vector<std::shared_ptr<Space>> taken;
+  std::erase_if(spaces_, [&](const auto& entry) {
+    const std::shared_ptr<Space>& space = entry.second;
+    // A route, or a miss that has dropped the lock, may still refer to the space.
+    if (space->is_main() || space->is_pinned() || space.use_count() > 1) return false;
+    if (!std::ranges::all_of(space->areas(), [](Area* area) { return area->ranges().empty(); })) {
+      return false;
+    }
+    taken.push_back(space);
+    return true;
+  });
+  return taken;
+}
+
+}  // namespace torch_pool

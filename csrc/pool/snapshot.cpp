@@ -1,0 +1,26 @@
+#include "pool/snapshot.h"
+
+#include "pool/block_notes.h"
+
+namespace torch_pool {
+
+void append_segments(const Space& space, std::vector<SegmentView>& segments) {
+  for (const Area* area : space.areas()) {
+    area->for_each_block([&](const Block& block) {
+      if (block.is_hole()) return;
+      const bool continues = block.before != nullptr &&
+                             (area->backing == Backing::plain || block.before->lane == block.lane);
+      if (!continues) {
+        segments.push_back(
+            {{block.address, 0}, stream_of(block), space.id, area->backing, area->size_class});
+        const auto serial = area->segment_serials.find(block.address);
+        if (serial != area->segment_serials.end()) segments.back().serial = serial->second;
+      }
+      segments.back().range.size += block.size;
+      segments.back().blocks.push_back(
+          {block.range(), block.is_free() ? 0 : block.requested, block.state, stack_of(block)});
+    });
+  }
+}
+
+}  // namespace torch_pool

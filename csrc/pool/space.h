@@ -1,0 +1,89 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "heap/heap.h"
+#include "pool/stats.h"
+
+namespace torch_pool {
+
+enum class Backing : std::uint8_t {
+  paged,  ///< Pages that the pool maps, and may move while they are idle.
+  plain,  ///< Whole segments from `cudaMalloc` or a user's allocator.
+};
+
+/// A user's allocator. It is foreign code, so it never runs under the pool's lock.
+struct SegmentSource {
+  std::function<std::optional<Address>(Bytes)> allocate;
+  std::function<void(Address)> free;
+};
+
+struct Footprint {
+  Bytes held = 0;
+  Bytes used = 0;       ///< Live or pending.
+  Bytes peak_used = 0;  ///< Since the last trim.
+};
+
+struct Space;
+
+/// The heap for one kind of request in one space.
+struct Area : Heap {
+  Area(Space& space, Footprint& footprint, Backing backing, SizeClass size_class)
+      : space(space), footprint(footprint), backing(backing), size_class(size_class) {}
+
+  Space& space;
+  Footprint& footprint;
+  const Backing backing;
+  const SizeClass size_class;
+  /// The order in which its plain segments were made. NCCL registers them in that order on all
+  /// ranks.
+  std::map<Address, std::int32_t> segment_serials;
+};
+
+inline Area& area_of(const Block& block) { return static_cast<Area&>(*block.heap); }
+
+/// The main pool or one private pool, with addresses of its own.
+struct Space : std::enable_shared_from_this<Space> {
+  explicit Space(PoolId id) : id(std::move(id)) {}
+
+  [[nodiscard]] Area& area(Backing backing, SizeClass size_class) {
+    auto& slot = areas_[static_cast<std::size_t>(backing)][static_cast<std::size_t>(size_class)];
+    if (!slot) [[unlikely]] {
+      slot = std::make_unique<Area>(*this, backing == Backing::paged ? paged : plain, backing,
+                                    size_class);
+    }
+    return *slot;
+  }
+
+  /// The areas that were ever used, of one backing or of both.
+  [[nodiscard]] std::vector<Area*> areas(std::optional<Backing> backing = std::nullopt) const {
+    std::vector<Area*> found;
+    for (const auto& pair : areas_) {
+      for (const auto& area : pair) {
+        if (area && area->backing == backing.value_or(area->backing)) found.push_back(area.get());
+      }
+    }
+    return found;
+  }
+
+  [[nodiscard]] bool is_main() const { return id == kMainPool; }
+  /// A graph may replay over a pinned space's memory, free or not, without telling the pool.
+  [[nodiscard]] bool is_pinned() const { return references > 0; }
+
+  const PoolId id;
+  int references = 0;
+  bool lends_on_oom = false;
+  bool whole_segments = false;
+  std::shared_ptr<SegmentSource> source;
+  Footprint paged;
+  Footprint plain;
+
+ private:
+  std::array<std::array<std::unique_ptr<Area>, 2>, 2> areas_;
+};
+
+}  // namespace torch_pool

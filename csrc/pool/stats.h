@@ -1,0 +1,142 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <map>
+#include <utility>
+
+#include "base/units.h"
+
+namespace torch_pool {
+
+/// Names a private pool. PyTorch chooses the numbers.
+using PoolId = std::pair<unsigned long long, unsigned long long>;
+inline constexpr PoolId kMainPool{0, 0};
+
+/// Small requests live apart, so that they do not pin large pages.
+enum class SizeClass : std::uint8_t { small, large };
+inline constexpr Bytes kLargestSmallRequest = kMiB;
+
+constexpr SizeClass size_class_of(Bytes size) {
+  return size <= kLargestSmallRequest ? SizeClass::small : SizeClass::large;
+}
+
+/// A quantity with its peak and its running totals.
+struct Tally {
+  std::uint64_t current = 0;
+  std::uint64_t peak = 0;
+  std::uint64_t added = 0;
+  std::uint64_t carried_over = 0;  ///< `current` when the totals were last reset.
+
+  void add(std::uint64_t amount) {
+    current += amount;
+    added += amount;
+    peak = std::max(peak, current);
+  }
+  void remove(std::uint64_t amount) { current -= amount; }
+  void set(std::uint64_t value) {
+    value > current ? add(value - current) : remove(current - value);
+  }
+
+  [[nodiscard]] std::uint64_t removed() const { return carried_over + added - current; }
+
+  void reset_peak() { peak = current; }
+  void reset_totals() {
+    added = 0;
+    carried_over = current;
+  }
+};
+
+/// A tally for everything, and one for each size class.
+struct ClassTally {
+  Tally all;
+  std::array<Tally, 2> by_class;
+
+  [[nodiscard]] Tally& of(SizeClass kind) { return by_class[static_cast<std::size_t>(kind)]; }
+  [[nodiscard]] const Tally& of(SizeClass kind) const {
+    return by_class[static_cast<std::size_t>(kind)];
+  }
+
+  void add(SizeClass kind, std::uint64_t amount) {
+    all.add(amount);
+    of(kind).add(amount);
+  }
+  void remove(SizeClass kind, std::uint64_t amount) {
+    all.remove(amount);
+    of(kind).remove(amount);
+  }
+  void set(std::uint64_t small, std::uint64_t large) {
+    all.set(small + large);
+    of(SizeClass::small).set(small);
+    of(SizeClass::large).set(large);
+  }
+};
+
+/// What the pool has asked of the driver, and how often it had to wait or give up.
+struct Activity {
+  std::uint64_t pages_created = 0;
+  std::uint64_t pages_mapped = 0;
+  std::uint64_t pages_unmapped = 0;
+  std::uint64_t pages_released = 0;
+  std::uint64_t pages_moved = 0;
+  std::uint64_t access_grants = 0;
+  std::uint64_t address_calls = 0;
+  std::uint64_t segments_allocated = 0;
+  std::uint64_t segments_freed = 0;
+  std::uint64_t fences = 0;
+  std::uint64_t stream_waits = 0;
+  std::uint64_t host_waits = 0;
+  std::uint64_t trims = 0;
+  std::uint64_t retries = 0;  ///< Requests that had to wait for the device and empty the cache.
+  std::uint64_t failures = 0;
+
+  /// Calls that get, map or give back memory or addresses, and fences.
+  [[nodiscard]] std::uint64_t driver_calls() const {
+    return pages_created + pages_mapped + pages_unmapped + pages_released + access_grants +
+           address_calls + segments_allocated + segments_freed + fences;
+  }
+};
+
+/// "Live" blocks are handed out. "Active" ones are live or pending.
+struct Stats {
+  ClassTally live_blocks;
+  ClassTally live_bytes;
+  ClassTally active_blocks;
+  ClassTally active_bytes;
+  ClassTally requested_bytes;  ///< Of active blocks, before rounding.
+  ClassTally held_bytes;
+  ClassTally segments;      ///< Plain ones only.
+  ClassTally split_blocks;  ///< Free parts of plain segments. Sampled when read.
+  ClassTally split_bytes;
+  Tally pending_bytes;
+  Tally stranded_bytes;  ///< Free, in a page or segment that is partly used. Sampled.
+  std::map<PoolId, ClassTally> held_by_private_pool;
+  Activity activity;
+
+  void reset_peaks() {
+    for_each_tally([](Tally& tally) { tally.reset_peak(); });
+  }
+  void reset_totals() {
+    for_each_tally([](Tally& tally) { tally.reset_totals(); });
+    activity = {};
+  }
+
+ private:
+  void for_each_tally(void (*change)(Tally&)) {
+    const auto change_all = [&](ClassTally& tally) {
+      change(tally.all);
+      std::ranges::for_each(tally.by_class, change);
+    };
+    for (ClassTally* tally :
+         {&live_blocks, &live_bytes, &active_blocks, &active_bytes, &requested_bytes, &held_bytes,
+          &segments, &split_blocks, &split_bytes}) {
+      change_all(*tally);
+    }
+    for (auto& [id, tally] : held_by_private_pool) change_all(tally);
+    change(pending_bytes);
+    change(stranded_bytes);
+  }
+};
+
+}  // namespace torch_pool
