@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <thread>
+
+#include "pool/pool.h"
+#include "share/channel.h"
+#include "share/handle.h"
+
+namespace torch_pool {
+
+/// Hands the pages of shared blocks to other processes, as descriptors over a Unix socket.
+///
+/// The socket lies in a folder that only this user can enter. Unlike `pidfd_getfd`, this needs no
+/// privilege that a container might lack.
+class ShareServer {
+ public:
+  /// The pool of a device, or null. Called on the server's thread.
+  using FindPool = std::function<Pool*(int device)>;
+
+  /// Throws `Error` if there is nowhere to put the socket.
+  explicit ShareServer(FindPool find_pool);
+  ShareServer(const ShareServer&) = delete;
+  ShareServer& operator=(const ShareServer&) = delete;
+  ~ShareServer();
+
+  [[nodiscard]] std::string path() const;
+
+  /// For a server that is never destroyed. Does nothing in a forked child.
+  void remove_socket() const;
+  /// Closes a forked child's copy of the socket, which would hide the parent's death.
+  void disown() { listener_ = {}; }
+
+ private:
+  void serve() const;
+  void answer(const Channel& channel) const;
+
+  FindPool find_pool_;
+  std::filesystem::path folder_;
+  Descriptor listener_;
+  Descriptor stop_;
+  std::thread thread_;
+};
+
+/// The handle for a share of `pool`. `socket` is asked for only if the share needs a server.
+ShareHandle handle_for(const Pool& pool, const Share& share,
+                       const std::function<std::string()>& socket);
+
+}  // namespace torch_pool

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "pool/pool.h"
+#include "trace/trace.h"
+
+namespace torch_pool {
+
+struct ReplayResult {
+  std::size_t events = 0;                    ///< Those that were carried out.
+  std::optional<std::string> out_of_memory;  ///< The error that ended the replay early.
+  Stats stats;
+  /// The last entry is for what follows the last step, if anything does.
+  std::vector<std::uint64_t> driver_calls_by_step;
+};
+
+/// Replays on a device, under a cap on the bytes held.
+ReplayResult replay(const Trace& trace, const std::shared_ptr<Driver>& driver,
+                    const Settings& settings, Bytes limit);
+
+/// Replays on a simulated device whose streams finish each event's work `lag` events later.
+ReplayResult simulate(const Trace& trace, Bytes capacity, const Settings& settings,
+                      std::size_t lag);
+
+}  // namespace torch_pool

@@ -1,0 +1,120 @@
+#include "trace/trace.h"
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "base/errors.h"
+
+namespace torch_pool {
+namespace {
+
+constexpr std::size_t kMostStreams = 1024;
+constexpr Bytes kMostLive = Bytes{1} << 62U;
+constexpr std::string_view kBlanks = " \t\r";
+
+/// Printable and short, whatever the file holds.
+std::string quote(std::string_view word) {
+  std::string text(word.substr(0, 32));
+  std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
+  return "'" + text + (word.size() > text.size() ? "...'" : "'");
+}
+
+class Parser {
+ public:
+  void read_line(std::string_view line) {
+    rest_ = line.substr(0, line.find('#'));
+    const std::string_view kind = next_word();
+    if (kind.empty()) return;
+    trace_.events.push_back(read_event(kind));
+    if (const std::string_view extra = next_word(); !extra.empty()) {
+      throw Error("unexpected " + quote(extra) + " after the event");
+    }
+  }
+
+  Trace finish() {
+    trace_.allocations = sizes_.size();
+    trace_.streams = static_cast<std::uint32_t>(streams_.size());
+    return std::move(trace_);
+  }
+
+ private:
+  TraceEvent read_event(std::string_view kind) {
+    using Kind = TraceEvent::Kind;
+    if (kind == "s") return {Kind::step};
+    if (kind == "a") {
+      const Bytes size = read_number("a size in bytes");
+      if (size > kMostLive - live_) throw Error("the size is too large");
+      sizes_.emplace_back(size);
+      live_ += size;
+      trace_.peak_live = std::max(trace_.peak_live, live_);
+      return {Kind::allocate, read_stream(), sizes_.size() - 1, size};
+    }
+    if (kind != "f" && kind != "u") {
+      throw Error("unknown event " + quote(kind) + "; expected a, f, u or s");
+    }
+    const std::size_t number = read_number("the number of an allocation");
+    const std::string name = "allocation " + std::to_string(number);
+    if (number >= sizes_.size()) throw Error(name + " has not been made");
+    const std::optional<Bytes> size = sizes_[number];
+    if (!size) throw Error(name + " was freed already");
+    if (kind == "u") return {Kind::use, read_stream(), number, *size};
+    sizes_[number].reset();
+    live_ -= *size;
+    return {Kind::free, 0, number, *size};
+  }
+
+  std::uint32_t read_stream() {
+    const auto index = static_cast<std::uint32_t>(streams_.size());
+    const auto entry = streams_.try_emplace(read_number("a stream"), index).first;
+    if (streams_.size() > kMostStreams) {
+      throw Error("more than " + std::to_string(kMostStreams) + " streams");
+    }
+    return entry->second;
+  }
+
+  std::uint64_t read_number(const char* meaning) {
+    const std::string_view word = next_word();
+    std::uint64_t value = 0;
+    const char* last = word.data() + word.size();
+    const auto [end, error] = std::from_chars(word.data(), last, value);
+    if (error == std::errc() && end == last) return value;
+    throw Error(std::string("expected ") + meaning + ", found " +
+                (word.empty() ? "the end of the line" : quote(word)));
+  }
+
+  std::string_view next_word() {
+    rest_.remove_prefix(std::min(rest_.find_first_not_of(kBlanks), rest_.size()));
+    const std::string_view word = rest_.substr(0, rest_.find_first_of(kBlanks));
+    rest_.remove_prefix(word.size());
+    return word;
+  }
+
+  Trace trace_;
+  std::string_view rest_;
+  std::vector<std::optional<Bytes>> sizes_;  ///< Empty once freed.
+  std::unordered_map<std::uint64_t, std::uint32_t> streams_{{0, 0}};
+  Bytes live_ = 0;
+};
+
+}  // namespace
+
+Trace parse_trace(std::string_view text) {
+  Parser parser;
+  for (std::size_t number = 1; !text.empty(); ++number) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+    try {
+      parser.read_line(line);
+    } catch (const Error& error) {
+      throw Error("line " + std::to_string(number) + ": " + error.what());
+    }
+  }
+  Trace trace = parser.finish();
+  if (trace.allocations == 0) throw Error("the trace has no allocations");
+  return trace;
+}
+
+}  // namespace torch_pool
