@@ -1,0 +1,59 @@
+#pragma once
+
+// Just enough to register and assert. pytest does the rest, so the tests build offline.
+
+#include <functional>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace torch_pool::testing {
+
+/// Not a `std::exception`, so that the code under test cannot swallow it.
+struct Failure {
+  std::string message;
+};
+
+bool add_test(const char* name, void (*body)()) noexcept;
+
+inline void expect(bool holds, const std::string& text, const char* file, int line) {
+  if (!holds) throw Failure{std::string(file) + ":" + std::to_string(line) + ": " + text};
+}
+
+template <typename Compare, typename Left, typename Right>
+void compare(const Left& left, const Right& right, const char* text, const char* file, int line) {
+  using Common = std::common_type_t<Left, Right>;
+  if (Compare{}(static_cast<Common>(left), static_cast<Common>(right))) return;
+  std::ostringstream values;
+  values << text << " with " << left << " and " << right;
+  expect(false, values.str(), file, line);
+}
+
+/// The message of the `Exception` that `step` throws, or an empty text.
+template <typename Exception, typename Step>
+std::string message_of(const Step& step) {
+  try {
+    static_cast<void>(step());
+  } catch (const Exception& error) {
+    return error.what();
+  }
+  return {};
+}
+
+}  // namespace torch_pool::testing
+
+#define TEST(name)                                                           \
+  void name();                                                               \
+  const bool name##_added = ::torch_pool::testing::add_test(#name, &(name)); \
+  void name()
+
+#define EXPECT(condition) \
+  ::torch_pool::testing::expect(static_cast<bool>(condition), #condition, __FILE__, __LINE__)
+#define EXPECT_EQ(a, b) \
+  ::torch_pool::testing::compare<std::equal_to<>>(a, b, #a " == " #b, __FILE__, __LINE__)
+#define EXPECT_LE(a, b) \
+  ::torch_pool::testing::compare<std::less_equal<>>(a, b, #a " <= " #b, __FILE__, __LINE__)
+/// The expression throws `Exception`, and the message contains `words`.
+#define EXPECT_THROWS(Exception, expression, words)                                              \
+  EXPECT(::torch_pool::testing::message_of<Exception>([&] { return expression; }).find(words) != \
+         std::string::npos)

@@ -1,0 +1,87 @@
+#include "heap/heap.h"
+
+#include <random>
+#include <set>
+
+#include "base/address_table.h"
+#include "harness.h"
+
+namespace torch_pool::testing {
+namespace {
+
+constexpr Address kBase{1ULL << 40U};
+
+TEST(size_index_gives_the_exact_best_fit) {
+  std::mt19937_64 random(1);
+  const auto any_size = [&] { return kAlignment * (1 + (random() >> (30 + random() % 33))); };
+  std::vector<Block> blocks(2000);
+  std::set<std::pair<Bytes, Address>> expected;
+  SizeIndex index;
+  for (int step = 0; step < 50000; ++step) {
+    const std::size_t at = random() % blocks.size();
+    Block& block = blocks[at];
+    if (expected.erase({block.size, block.address}) == 1) {
+      index.erase(block);
+    } else {
+      block.address = kBase + (at * kAlignment);
+      block.size = any_size();
+      expected.emplace(block.size, block.address);
+      index.insert(block);
+    }
+    const Bytes wanted = any_size();
+    const auto best = expected.lower_bound({wanted, Address{}});
+    const Block* found = index.best_fit(wanted);
+    EXPECT(best == expected.end() ? found == nullptr : found && found->address == best->second);
+  }
+}
+
+TEST(address_table_agrees_with_a_map) {
+  std::mt19937_64 random(2);
+  std::vector<int> records(20000);
+  std::set<std::size_t> present;
+  AddressTable<int> table;
+  for (int step = 0; step < 200000; ++step) {
+    const std::size_t at = random() % records.size();
+    const Address address = kBase + (at * kAlignment);
+    if (present.erase(at) == 1) {
+      EXPECT(table.extract(address) == &records[at]);
+    } else {
+      EXPECT(table.find(address) == nullptr && table.extract(address) == nullptr);
+      table.insert(address, records[at]);
+      present.insert(at);
+    }
+  }
+  EXPECT_EQ(table.size(), present.size());
+  EXPECT(table.find(Address{}) == nullptr);
+}
+
+TEST(heap_merges_back_into_one_block) {
+  std::mt19937_64 random(3);
+  Heap heap;
+  heap.add_segment({kBase, kGiB}, Stream{});
+  std::vector<Block*> live;
+  while (Block* block = heap.best_fit(kMiB, Stream{})) {
+    heap.take(*block, kAlignment * (1 + random() % 2048));
+    live.push_back(block);
+  }
+  std::ranges::shuffle(live, random);
+  for (Block* block : live) heap.give_back(*block);
+  heap.check_invariants();
+  EXPECT(heap.best_fit(kGiB, Stream{})->fills_its_range());
+}
+
+TEST(heap_keeps_streams_apart_and_the_later_epoch) {
+  Heap heap;
+  Block& first = heap.add_segment({kBase, 2 * kMiB}, Stream{});
+  heap.take(first, kMiB);
+  heap.reassign(first, Stream{1});
+  first.epoch = 7;
+  heap.give_back(first);
+  EXPECT(heap.best_fit(2 * kMiB, Stream{}) == nullptr);
+  heap.join_free_neighbours(Stream{}, [](const Block&) { return true; });
+  EXPECT_EQ(heap.best_fit(2 * kMiB, Stream{})->epoch, 7);
+  heap.check_invariants();
+}
+
+}  // namespace
+}  // namespace torch_pool::testing

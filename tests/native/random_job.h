@@ -1,0 +1,78 @@
+#pragma once
+
+#include <optional>
+#include <random>
+#include <vector>
+
+#include "rig.h"
+
+namespace torch_pool::testing {
+
+/// A seeded program that uses a pool as correct PyTorch programs do, and checks real bytes.
+/// Several may share one pool, each on its own thread.
+class RandomJob {
+ public:
+  struct Options {
+    std::uint64_t seed = 0;
+    std::uint64_t number = 0;  ///< Keeps the streams, owners and pools of jobs apart.
+    bool captures = true;
+  };
+
+  RandomJob(Rig& rig, const Options& options);
+
+  void step();
+  /// Frees its tensors and releases its graphs.
+  void finish();
+
+  /// True while the pool is being called, which is when a saboteur may strike.
+  [[nodiscard]] bool is_in_pool() const { return in_pool_; }
+
+ private:
+  struct Tensor {
+    Range range;
+    std::size_t stream = 0;
+    std::uint64_t owner = 0;
+  };
+  struct Graph {
+    PoolId id;
+    std::uint64_t owner = 0;
+    std::vector<Range> touched;
+    std::vector<Range> outputs;
+  };
+
+  [[nodiscard]] std::size_t below(std::size_t bound) { return random_() % bound; }
+  [[nodiscard]] Bytes any_size();
+  /// Calls the pool, which may run out of memory or meet a failing driver.
+  template <typename Call>
+  void call_pool(const Call& call);
+  [[nodiscard]] std::optional<Range> allocate(Stream stream, Backing backing);
+  void free(Range range);
+
+  /// The stream, after the wait that it owes.
+  [[nodiscard]] Stream ready(std::size_t stream);
+  void check_on(std::size_t stream, const Tensor& tensor);
+  void hand_over(const Tensor& tensor, std::size_t to);
+
+  void make_tensor();
+  void drop_tensor();
+  void share_with_record_stream();
+  void share_without_record_stream();
+  void capture_graph();
+  void replay_graph();
+  void drop_graph();
+  void change_circumstances();
+
+  Rig& rig_;
+  SimDriver& device_;
+  Options options_;
+  std::mt19937_64 random_;
+  std::uint64_t last_owner_;
+  std::vector<Stream> streams_;
+  std::vector<std::vector<std::unique_ptr<Event>>> owed_;
+  std::vector<Tensor> tensors_;
+  std::vector<Graph> graphs_;
+  std::vector<Range> orphans_;  ///< Outputs that outlive their graphs.
+  bool in_pool_ = false;
+};
+
+}  // namespace torch_pool::testing

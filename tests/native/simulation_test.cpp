@@ -1,0 +1,65 @@
+// The simulated device has to catch the mistakes that the other tests rely on it to catch.
+
+#include <array>
+
+#include "rig.h"
+
+namespace torch_pool::testing {
+namespace {
+
+constexpr Bytes kPage = 2 * kMiB;
+
+/// One page, mapped at the first two of `slots` addresses.
+struct Aliased {
+  explicit Aliased(Bytes slots = 2) : device({.capacity = kGiB}) {
+    device.set_lagging(true);
+    base = device.reserve_addresses(slots * kPage).value_or(Address{});
+    const PageHandle page = device.create_page(kPage).value_or(PageHandle{});
+    for (Bytes index = 0; index < slots; ++index) device.map(slot(index), page);
+    device.grant_access({base, slots * kPage}, std::array{0});
+  }
+  [[nodiscard]] Range slot(Bytes index) const { return {base + (index * kPage), kPage}; }
+
+  SimDriver device;
+  Address base{};
+};
+
+TEST(simulation_sees_a_race_through_two_addresses) {
+  Aliased page;
+  page.device.launch(kMain, page.slot(0), 1);
+  EXPECT_THROWS(std::logic_error, page.device.launch(kSide, page.slot(1), 2), "race");
+  const Event event(page.device, page.device.record_event(kMain));
+  page.device.stream_wait(kSide, event.handle());
+  page.device.launch(kSide, page.slot(1), 2);
+  EXPECT(!event.has_passed());
+  page.device.advance(kSide, 1);
+  EXPECT(event.has_passed());
+}
+
+TEST(simulation_sees_an_early_unmap_and_a_stale_address) {
+  Aliased page;
+  page.device.launch(kMain, page.slot(0), 1);
+  EXPECT_THROWS(std::logic_error, page.device.unmap(page.slot(0)), "queued work");
+  page.device.synchronize();
+  page.device.unmap(page.slot(0));
+  EXPECT_THROWS(std::logic_error, page.device.launch(kMain, page.slot(0), 1), "not mapped");
+}
+
+TEST(simulation_lets_a_fence_destroy_a_capture) {
+  SimDriver device(device_of(kGiB));
+  device.begin_capture(kSide);
+  EXPECT_THROWS(DriverError, device.record_fence(), "capturing");
+  EXPECT(!device.end_capture(kSide));
+}
+
+TEST(simulation_holds_more_mappings_than_the_kernel_allows) {
+  constexpr Bytes kSlots = 70000;
+  Aliased page(kSlots);
+  page.device.fill(kMain, {page.slot(kSlots - 1).start, 1}, 42);
+  std::array<std::uint8_t, 1> byte{};
+  page.device.read(page.base, byte);
+  EXPECT_EQ(byte[0], 42);
+}
+
+}  // namespace
+}  // namespace torch_pool::testing
