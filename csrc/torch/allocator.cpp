@@ -1,0 +1,193 @@
+// Allocating and freeing tensors.
+
+#include "torch/allocator.h"
+
+#include <c10/core/impl/GPUTrace.h>
+
+#include "base/process.h"
+
+namespace torch_pool {
+namespace {
+
+struct ThreadState {
+  Backing backing = Backing::paged;
+  std::size_t last_device = 0;  ///< Where a free looks first: it is told only the pointer.
+};
+thread_local constinit ThreadState this_thread;
+
+void delete_pointer(void* pointer) { Allocator::get().raw_delete(pointer); }
+
+enum class Change : std::int8_t { freed = -1, allocated = 1 };
+
+void tell_sanitizer(void* pointer, Change change) {
+  const c10::impl::PyInterpreter* tracer = c10::impl::GPUTrace::get_trace();
+  if (tracer == nullptr) [[likely]] {
+    return;
+  }
+  const std::uintptr_t address = raw(from_pointer<Address>(pointer));
+  change == Change::allocated ? (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, address)
+                              : (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, address);
+}
+
+void tell_profiler(const Receipt& receipt, Change change, c10::DeviceIndex device) {
+  c10::reportMemoryUsageToProfiler(
+      to_pointer(receipt.block.start),
+      static_cast<std::int64_t>(receipt.block.size) * static_cast<std::int64_t>(change),
+      receipt.live, receipt.held, {c10::kCUDA, device});
+}
+
+}  // namespace
+
+Allocator::Allocator() : CUDAPluggableAllocator(nullptr, nullptr) {}
+
+Allocator& Allocator::get() {
+  static auto* const instance = new Allocator;
+  return *instance;
+}
+
+Backing Allocator::exchange_backing(Backing backing) {
+  return std::exchange(this_thread.backing, backing);
+}
+
+void Allocator::init(int /*device_count*/) { devices_.open(); }
+
+inline void* Allocator::allocate_on(Device device, cudaStream_t stream, size_t size) {
+  if (size == 0) return nullptr;
+  void* pointer = nullptr;
+  if (uncached_.is_on()) [[unlikely]] {
+    pointer = uncached_.allocate(size);
+  } else {
+    const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::STATE);
+    ThreadState& thread = this_thread;
+    thread.last_device = static_cast<unsigned char>(device);
+    try {
+      const Receipt receipt = devices_.pool(device).allocate(
+          {size, {from_pointer<Stream>(stream), origin.get()}, thread.backing});
+      pointer = to_pointer(receipt.block.start);
+      tell_profiler(receipt, Change::allocated, device);
+    } catch (const OutOfMemory& error) {
+      raise(error);
+    }
+  }
+  tell_sanitizer(pointer, Change::allocated);
+  return pointer;
+}
+
+c10::DataPtr Allocator::allocate(size_t size) {
+  const Device device = c10::cuda::current_device();
+  return own(allocate_on(device, c10::cuda::getCurrentCUDAStream(device).stream(), size), device);
+}
+
+void* Allocator::raw_alloc(size_t size) {
+  const Device device = c10::cuda::current_device();
+  return allocate_on(device, c10::cuda::getCurrentCUDAStream(device).stream(), size);
+}
+
+void* Allocator::raw_alloc_with_stream(size_t size, cudaStream_t stream) {
+  return allocate_on(c10::cuda::current_device(), stream, size);
+}
+
+c10::DataPtr Allocator::own(void* pointer, Device device) {
+  return {pointer, pointer, delete_pointer, {c10::kCUDA, device}};
+}
+
+c10::DeleterFnPtr Allocator::raw_deleter() const { return delete_pointer; }
+
+void Allocator::raw_delete(void* pointer) {
+  if (pointer == nullptr || in_forked_child()) return;
+  tell_sanitizer(pointer, Change::freed);
+  const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::ALL);
+  const auto pools = devices_.pools();
+  std::size_t device = this_thread.last_device;
+  for (std::size_t tried = 0; tried < pools.size(); ++tried, ++device) {
+    if (device >= pools.size()) device = 0;
+    if (const auto receipt = pools[device]->free(from_pointer<Address>(pointer), origin.get())) {
+      tell_profiler(*receipt, Change::freed, static_cast<Device>(device));
+      return;
+    }
+  }
+  TORCH_CHECK(uncached_.free(pointer), "invalid device pointer: ", pointer,
+              " was freed already, or does not come from torch_pool");
+}
+
+void Allocator::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) {
+  if (pointer.get() == nullptr || pointer.get_deleter() != delete_pointer) return;
+  const auto address = from_pointer<Address>(pointer.get_context());
+  Driver& user = devices_.pool(stream.device_index()).driver();
+  const auto record_in = [&](Pool& pool) {
+    return pool.record_stream(address, user, from_pointer<Stream>(stream.stream()));
+  };
+  if (record_in(devices_.pool(pointer.device().index()))) return;
+  // Some callers relabel a pointer with another device.
+  for (const auto& pool : devices_.pools()) record_in(*pool);
+}
+
+void Allocator::emptyCache(c10::MempoolId_t id) {
+  if (in_forked_child()) return;
+  const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::ALL);
+  for (const auto& pool : devices_.pools()) {
+    const auto trim = [&] { pool->trim({current_stream(device_of(*pool)), origin.get()}, id); };
+    // One pool is emptied by its `MemPool`'s destructor, where an exception would abort.
+    id == kMainPool ? trim() : static_cast<void>(attempt(trim));
+  }
+}
+
+void Allocator::setMemoryFraction(double fraction, Device device) {
+  devices_.set_fraction(device, fraction);
+}
+
+void Allocator::cacheInfo(Device device, size_t* largest) {
+  *largest = std::max(*largest, devices_.pool(device).largest_request(current_stream(device)));
+}
+
+void Allocator::attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) {
+  const std::scoped_lock lock(mutex_);
+  observers_.push_back(std::move(observer));
+}
+
+void Allocator::raise(const OutOfMemory& error) {
+  const Shortage& shortage = error.shortage();
+  c10::reportOutOfMemoryToProfiler(static_cast<std::int64_t>(shortage.requested), shortage.live,
+                                   shortage.held,
+                                   {c10::kCUDA, static_cast<Device>(shortage.device)});
+  // Observers take the GIL and may take a snapshot, so they run on a copy, unlocked.
+  const auto copy_of = [&](const auto& observers) {
+    const std::scoped_lock lock(mutex_);
+    return observers;
+  };
+  for (const auto& observer : copy_of(observers_)) {
+    observer(shortage.device, shortage.requested, std::min(shortage.limit, shortage.capacity),
+             shortage.device_free);
+  }
+#if TP_TORCH_AT_LEAST(12)
+  if (caching::CUDAAllocatorConfig::throw_on_cudamalloc_oom() &&
+      shortage.requested > surplus(shortage.limit, shortage.held)) {
+    for (const auto& observer : copy_of(rejection_observers_)) {
+      observer(shortage.device, shortage.requested, shortage.held, shortage.capacity);
+    }
+  }
+#endif
+  C10_THROW_ERROR(OutOfMemoryError, error.what());
+}
+
+#if TP_TORCH_AT_LEAST(12)
+void Allocator::attachOomRejectionObserver(caching::OomRejectionObserver observer) {
+  const std::scoped_lock lock(mutex_);
+  rejection_observers_.push_back(std::move(observer));
+}
+#endif
+
+#if TP_TORCH_AT_LEAST(13)
+c10::DataPtr Allocator::allocateWithAddress(size_t size, void* address) {
+  const Device device = c10::cuda::current_device();
+  if (size == 0) return own(nullptr, device);
+  const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::STATE);
+  const Request request{size, {current_stream(device), origin.get()}};
+  tell_profiler(devices_.pool(device).allocate_at(from_pointer<Address>(address), request),
+                Change::allocated, device);
+  tell_sanitizer(address, Change::allocated);
+  return own(address, device);
+}
+#endif
+
+}  // namespace torch_pool

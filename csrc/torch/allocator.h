@@ -1,0 +1,132 @@
+#pragma once
+
+#include <torch/csrc/cuda/CUDAPluggableAllocator.h>
+
+#include "share/imports.h"
+#include "share/share_server.h"
+#include "torch/devices.h"
+#include "torch/recorder.h"
+#include "torch/release.h"
+#include "torch/uncached.h"
+
+namespace torch_pool {
+
+/// Turns PyTorch's calls into the pools'. It has no policy of its own.
+///
+/// There is one, and it is never destroyed, so tensors may be freed while the process exits. The
+/// methods are defined in `allocator*.cpp`, one file for each heading below.
+class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllocator {
+ public:
+  using Device = c10::DeviceIndex;
+
+  /// Touches no CUDA state.
+  [[nodiscard]] static Allocator& get();
+  [[nodiscard]] Devices& devices() { return devices_; }
+
+  /// Sets the kind of memory that the calling thread gets, and returns the kind it had.
+  static Backing exchange_backing(Backing backing);
+
+  // Tensors: allocator.cpp
+  void init(int device_count) override;
+  bool initialized() override { return devices_.is_open(); }
+  std::string name() override { return "torch_pool"; }
+  c10::DataPtr allocate(size_t size) override;
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override;
+  void* raw_alloc(size_t size) override;
+  void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override;
+  void raw_delete(void* pointer) override;
+  void recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) override;
+  void emptyCache(c10::MempoolId_t id) override;
+  double getMemoryFraction(Device device) override { return devices_.fraction(device); }
+  void setMemoryFraction(double fraction, Device device) override;
+  void cacheInfo(Device device, size_t* largest) override;
+  void enable(bool value) override { uncached_.choose(!value); }
+  [[nodiscard]] bool isEnabled() const override { return !uncached_.is_chosen(); }
+  void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override;
+#if TP_TORCH_AT_LEAST(12)
+  void attachOomRejectionObserver(caching::OomRejectionObserver observer) override;
+#endif
+#if TP_TORCH_AT_LEAST(13)
+  c10::DataPtr allocateWithAddress(size_t size, void* address) override;
+#endif
+
+  // Graphs and private pools: allocator_pools.cpp
+  void createOrIncrefPool(Device device, c10::MempoolId_t id,
+                          std::shared_ptr<caching::CUDAAllocator> allocator) override;
+  void releasePool(Device device, c10::MempoolId_t id) override;
+  int getPoolUseCount(Device device, c10::MempoolId_t id) override;
+  void setUseOnOOM(Device device, c10::MempoolId_t id, bool use_on_oom) override;
+  void setNoSplit(Device device, c10::MempoolId_t id) override;
+  void beginAllocateToPool(Device device, c10::MempoolId_t id,
+                           std::function<bool(cudaStream_t)> filter) override;
+  void endAllocateToPool(Device device, c10::MempoolId_t id) override;
+  bool checkPoolLiveAllocations(Device device, c10::MempoolId_t id,
+                                const std::unordered_set<void*>& expected) override;
+  std::shared_ptr<caching::AllocatorState> getCheckpointState(Device device,
+                                                              c10::MempoolId_t id) override;
+  caching::CheckpointDelta setCheckpointPoolState(
+      Device device, std::shared_ptr<caching::AllocatorState> state) override;
+#if TP_TORCH_AT_LEAST(13)
+  void markCaptureBegin(Device device) override;
+  void markCaptureEnd(Device device) override;
+#endif
+
+  // Other devices and processes: allocator_sharing.cpp
+  void enablePeerAccess(Device device, Device owner) override;
+  cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
+                          cudaStream_t stream, bool peers) override;
+  caching::ShareableHandle shareIpcHandle(void* pointer) override;
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override;
+
+  // Statistics and debugging: allocator_inspect.cpp
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(Device device) override;
+  void resetAccumulatedStats(Device device) override;
+  void resetPeakStats(Device device) override;
+  void* getBaseAllocation(void* pointer, size_t* size) override;
+  std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(Device device) override;
+  caching::SnapshotInfo snapshot(c10::MempoolId_t id, bool include_traces) override;
+  bool isHistoryEnabled() override { return recorder_.is_enabled(); }
+  void recordHistory(bool enabled, caching::CreateContextFn gather, size_t capacity,
+                     caching::RecordContext when, bool clear,
+                     const std::vector<std::string>& skipped) override;
+  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override;
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& fields) override;
+  void pushCompileContext(std::string& context) override;
+  void popCompileContext() override;
+  void setUserMetadata(const std::string& metadata) override;
+  std::string getUserMetadata() override { return Recorder::labels().metadata; }
+#if TP_TORCH_AT_LEAST(12)
+  std::shared_ptr<c10::GatheredContext> getContextForPointer(const void* pointer) override;
+#endif
+#if TP_TORCH_AT_LEAST(14)
+  bool supportsUserMetadata() override { return true; }
+  void annotateMemory(const void* pointer, const std::string& metadata) override;
+#endif
+
+ private:
+  Allocator();
+
+  [[nodiscard]] void* allocate_on(Device device, cudaStream_t stream, size_t size);
+  [[noreturn]] void raise(const OutOfMemory& error);
+  [[nodiscard]] static c10::DataPtr own(void* pointer, Device device);
+  [[nodiscard]] std::string socket_path();
+
+  Devices devices_;
+  Recorder recorder_;
+  Uncached uncached_;
+  Imports imports_;
+  std::mutex mutex_;  ///< For the members below.
+  std::unique_ptr<ShareServer> server_;
+  std::vector<caching::OutOfMemoryObserver> observers_;
+  std::vector<caching::OutOfMemoryObserver> rejection_observers_;
+};
+
+inline c10::DeviceIndex device_of(const Pool& pool) {
+  return static_cast<c10::DeviceIndex>(pool.driver().traits().ordinal);
+}
+
+inline Stream current_stream(c10::DeviceIndex device) {
+  return from_pointer<Stream>(c10::cuda::getCurrentCUDAStream(device).stream());
+}
+
+}  // namespace torch_pool

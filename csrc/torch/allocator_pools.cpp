@@ -1,0 +1,102 @@
+// CUDA graphs and `MemPool`. Their destructors also run in forked children, where they do nothing.
+
+#include "base/process.h"
+#include "torch/allocator.h"
+
+namespace torch_pool {
+namespace {
+
+struct SavedState final : caching::AllocatorState {
+  explicit SavedState(Checkpoint checkpoint) : checkpoint(std::move(checkpoint)) {}
+  Checkpoint checkpoint;
+};
+
+std::shared_ptr<SegmentSource> source_for(const std::shared_ptr<caching::CUDAAllocator>& user) {
+  if (!user) return nullptr;
+  auto source = std::make_shared<SegmentSource>();
+  source->allocate = [user](Bytes size) -> std::optional<Address> {
+    if (void* segment = user->raw_alloc(size)) return from_pointer<Address>(segment);
+    // A failed `cudaMalloc` leaves an error that the next kernel launch would be blamed for.
+    std::ignore = cudaGetLastError();
+    return std::nullopt;
+  };
+  source->free = [user](Address segment) { user->raw_delete(to_pointer(segment)); };
+  return source;
+}
+
+}  // namespace
+
+void Allocator::createOrIncrefPool(Device device, c10::MempoolId_t id,
+                                   std::shared_ptr<caching::CUDAAllocator> allocator) {
+  devices_.pool(device).retain_pool(id, source_for(allocator));
+}
+
+void Allocator::releasePool(Device device, c10::MempoolId_t id) {
+  if (!in_forked_child()) devices_.pool(device).release_pool(id);
+}
+
+// A `MemPool`'s destructor insists that it is the last user.
+int Allocator::getPoolUseCount(Device device, c10::MempoolId_t id) {
+  return in_forked_child() ? 1 : devices_.pool(device).pool_references(id);
+}
+
+void Allocator::setUseOnOOM(Device device, c10::MempoolId_t id, bool use_on_oom) {
+  if (!in_forked_child()) devices_.pool(device).set_lends_on_oom(id, use_on_oom);
+}
+
+void Allocator::setNoSplit(Device device, c10::MempoolId_t id) {
+  devices_.pool(device).set_whole_segments(id);
+}
+
+void Allocator::beginAllocateToPool(Device device, c10::MempoolId_t id,
+                                    std::function<bool(cudaStream_t)> filter) {
+  auto accepts = [filter = std::move(filter)](Stream stream) {
+    return filter(to_pointer<cudaStream_t>(stream));
+  };
+  devices_.pool(device).begin_route(id, std::move(accepts), current_stream(device));
+}
+
+void Allocator::endAllocateToPool(Device device, c10::MempoolId_t id) {
+  if (!in_forked_child()) devices_.pool(device).end_route(id);
+}
+
+bool Allocator::checkPoolLiveAllocations(Device device, c10::MempoolId_t id,
+                                         const std::unordered_set<void*>& expected) {
+  const std::vector<Address> live = devices_.pool(device).live_addresses(id);
+  return live.size() == expected.size() && std::ranges::all_of(live, [&](Address address) {
+           return expected.contains(to_pointer(address));
+         });
+}
+
+std::shared_ptr<caching::AllocatorState> Allocator::getCheckpointState(Device device,
+                                                                       c10::MempoolId_t id) {
+  return std::make_shared<SavedState>(
+      devices_.pool(device).checkpoint(id, {current_stream(device)}));
+}
+
+caching::CheckpointDelta Allocator::setCheckpointPoolState(
+    Device device, std::shared_ptr<caching::AllocatorState> state) {
+  const auto saved = std::dynamic_pointer_cast<SavedState>(state);
+  TORCH_CHECK(saved, "this checkpoint was not made by torch_pool");
+  const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::STATE);
+  const Restored restored =
+      devices_.pool(device).restore(saved->checkpoint, {current_stream(device), origin.get()});
+  caching::CheckpointDelta delta;
+  for (const Address address : restored.freed) delta.ptrs_freed.push_back(to_pointer(address));
+  for (const Address address : restored.allocated) {
+    delta.dataptrs_allocd.push_back(own(to_pointer(address), device));
+  }
+  return delta;
+}
+
+#if TP_TORCH_AT_LEAST(13)
+void Allocator::markCaptureBegin(Device device) {
+  devices_.pool(device).note_capture(current_stream(device));
+}
+
+void Allocator::markCaptureEnd(Device device) {
+  if (!in_forked_child()) devices_.pool(device).note_capture(current_stream(device));
+}
+#endif
+
+}  // namespace torch_pool

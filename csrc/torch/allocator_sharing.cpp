@@ -1,0 +1,61 @@
+// Peer access, and tensors shared between processes.
+
+#include <c10/cuda/CUDAGuard.h>
+#include <pthread.h>
+
+#include <cstdlib>
+
+#include "torch/allocator.h"
+
+namespace torch_pool {
+
+void Allocator::enablePeerAccess(Device device, Device owner) {
+  // This covers plain segments only. Each mapping of a page needs a grant of its own.
+  const c10::cuda::CUDAGuard guard(device);
+  const cudaError_t result = cudaDeviceEnablePeerAccess(owner, 0);
+  if (result == cudaErrorPeerAccessAlreadyEnabled) {
+    std::ignore = cudaGetLastError();
+  } else {
+    C10_CUDA_CHECK(result);
+  }
+  devices_.pool(owner).grant_to(devices_.pool(device));
+}
+
+cudaError_t Allocator::memcpyAsync(void* to, int to_device, const void* from, int from_device,
+                                   size_t size, cudaStream_t stream, bool peers) {
+  if (peers || to_device == from_device) {
+    return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream);
+  }
+  return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
+}
+
+caching::ShareableHandle Allocator::shareIpcHandle(void* pointer) {
+  const auto address = from_pointer<Address>(pointer);
+  for (const auto& pool : devices_.pools()) {
+    if (const std::optional<Share> share = pool->share(address)) {
+      return {static_cast<std::ptrdiff_t>(address - share->memory.start),
+              handle_for(*pool, *share, [this] { return socket_path(); }).encode()};
+    }
+  }
+  TORCH_CHECK(false, "cannot share the tensor at ", pointer,
+              ": its memory does not come from torch_pool. Clone it first.");
+}
+
+std::shared_ptr<void> Allocator::getIpcDevPtr(std::string handle) {
+  return imports_.open(devices_.pool(c10::cuda::current_device()), handle);
+}
+
+std::string Allocator::socket_path() {
+  const std::scoped_lock lock(mutex_);
+  if (!server_) {
+    server_ = std::make_unique<ShareServer>([this](int device) {
+      const auto index = static_cast<std::size_t>(device);
+      return index < devices_.pools().size() ? devices_.pools()[index].get() : nullptr;
+    });
+    std::atexit([] { get().server_->remove_socket(); });
+    pthread_atfork(nullptr, nullptr, [] { get().server_->disown(); });
+  }
+  return server_->path();
+}
+
+}  // namespace torch_pool

@@ -1,0 +1,101 @@
+"""Installing the allocator."""
+
+import os
+import threading
+import warnings
+
+from torch_pool._extension import missing_cuda, native
+from torch_pool._settings import parse_settings, settings_from_environment, to_native
+
+_TOO_LATE = (
+    "torch_pool cannot replace PyTorch's allocator, because this process has used CUDA already."
+    " Creating a CUDA tensor counts, and so do calls such as torch.cuda.set_device(). Call"
+    " torch_pool.enable() right after `import torch`, before other imports, or start the job with"
+    " TORCH_POOL=1. In a notebook, restart the kernel first."
+)
+
+_lock = threading.RLock()
+_settings: dict[str, object] | None = None  # None until the allocator is installed.
+
+
+def is_enabled() -> bool:
+    """Whether torch_pool is this process's CUDA allocator."""
+    return _settings is not None
+
+
+def require_enabled() -> None:
+    if not is_enabled():
+        raise RuntimeError(
+            "torch_pool is not enabled: call torch_pool.enable() first, or set TORCH_POOL=1"
+        )
+
+
+def enable(**settings: object) -> None:
+    """Make torch_pool the CUDA allocator of this process. Call it before anything uses CUDA.
+
+    The settings are `page_size`, `slack`, `max_pending`, `fences` and `virtual_memory`. They
+    override those in TORCH_POOL. A later call changes the settings that it names, and no others.
+
+    Raises:
+        ValueError: for an unknown setting or a bad value.
+        RuntimeError: without a GPU, or if CUDA is in use already.
+    """
+    global _settings
+    given = parse_settings(settings)
+    # This imports torch, whose entry point may come back here, so the lock is taken afterwards.
+    if not is_enabled() and (reason := missing_cuda()):
+        raise RuntimeError(
+            f"torch_pool cannot be enabled: {reason}. To run the same script without a GPU, call"
+            " enable() only `if torch.cuda.is_available()`. To try the pool without one, run"
+            " `torch-pool replay gpt2_fixed --simulate`."
+        )
+    with _lock:
+        if _settings is None:
+            chosen = (settings_from_environment() or {}) | given
+            _install()
+        else:
+            chosen = _settings | given
+        _settings = chosen | _forced_settings()
+        native().configure(to_native(_settings))
+
+
+def enable_from_environment() -> None:
+    """Enable if TORCH_POOL says so. Without a GPU, only warn: `import torch` must still work."""
+    if is_enabled() or settings_from_environment() is None:
+        return
+    if reason := missing_cuda():
+        warnings.warn(f"TORCH_POOL is set, but has no effect: {reason}.", stacklevel=1)
+    else:
+        enable()
+
+
+def _install() -> None:
+    import torch
+
+    from torch_pool._sharing import explain_mixed_allocators
+
+    class PagePool(torch.cuda.memory.CUDAPluggableAllocator):
+        def __init__(self) -> None:
+            self._allocator = native().allocator()
+
+    if torch.cuda.is_initialized():
+        raise RuntimeError(_TOO_LATE)
+    allocator = PagePool()
+    try:
+        torch.cuda.memory.change_current_allocator(allocator)
+    except RuntimeError as error:
+        raise RuntimeError(_TOO_LATE) from error
+    native().finish_install()
+    explain_mixed_allocators()
+
+
+def _forced_settings() -> dict[str, object]:
+    variable = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
+    if os.environ.get(variable, "").lower() not in ("1", "y", "yes", "t", "true"):
+        return {}
+    warnings.warn(
+        f"{variable} registers every segment with NCCL, and registered pages cannot move, so"
+        " torch_pool uses plain cudaMalloc segments. Unset it to get the page pool.",
+        stacklevel=1,
+    )
+    return {"virtual_memory": False}

@@ -1,0 +1,50 @@
+"""Loading the native module that matches the installed PyTorch."""
+
+import functools
+import importlib.util
+import threading
+from pathlib import Path
+from types import ModuleType
+
+from torch_pool import _build
+
+_lock = threading.Lock()
+
+
+@functools.cache
+def native() -> ModuleType:
+    """The native module, compiled first if no binary matches."""
+    import torch  # noqa: F401 - it brings the libraries that the module links against.
+
+    with _lock:
+        return _load_once()
+
+
+@functools.cache
+def _load_once() -> ModuleType:
+    if existing := _build.existing_binary():
+        try:
+            return _load(existing)
+        except ImportError:
+            # Damaged, or built on a machine with other system libraries.
+            return _load(_build.cached_binary(unusable=existing))
+    return _load(_build.cached_binary())
+
+
+def _load(binary: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("torch_pool._native", binary)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def missing_cuda() -> str | None:
+    """Why this process cannot use a GPU, or None. Unlike `is_available`, it keeps `fork` safe."""
+    import torch
+
+    if torch.version.cuda is None:
+        return f"PyTorch {torch.__version__} was built without CUDA; install a CUDA build"
+    if torch.cuda.device_count() == 0:
+        return "no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    return None

@@ -1,0 +1,94 @@
+"""The one table of settings, for `enable()`, TORCH_POOL and `replay --set`."""
+
+import difflib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch_pool._extension import native
+from torch_pool._sizes import GIB, MIB, Size, parse_share, parse_size
+
+_SWITCHES = dict.fromkeys(("1", "on", "true", "yes"), True) | dict.fromkeys(
+    ("0", "off", "false", "no"), False
+)
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _parse_switch(value: object) -> bool:
+    if _word(value) not in _SWITCHES:
+        raise ValueError(f"{value!r} is neither on nor off")
+    return _SWITCHES[_word(value)]
+
+
+def _parse_page_size(value: object) -> int | None:
+    if _word(value) in ("auto", "none"):
+        return None
+    size = parse_size(value).bytes
+    if not 0 < size <= GIB or size % (2 * MIB) != 0:
+        raise ValueError(f"{value!r} must be auto, or a multiple of 2MiB up to 1GiB")
+    return size
+
+
+def _parse_cap(value: object) -> Size | None:
+    return None if _word(value) in ("off", "none") else parse_size(value)
+
+
+# The defaults are in csrc/pool/settings.h, and docs/settings.md explains each.
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "page_size": _parse_page_size,
+    "slack": parse_share,
+    "max_pending": _parse_cap,
+    "fences": _parse_switch,
+    "virtual_memory": _parse_switch,
+}
+
+
+def parse_settings(given: Mapping[str, object]) -> dict[str, object]:
+    """Check each name, and turn each value into its type."""
+    parsed = {}
+    for name, value in given.items():
+        if name not in _PARSERS:
+            (nearest,) = difflib.get_close_matches(name.lower(), _PARSERS, n=1, cutoff=0)
+            raise ValueError(
+                f"unknown setting {name!r}; did you mean {nearest!r}?"
+                f" The settings are {', '.join(_PARSERS)}."
+            )
+        try:
+            parsed[name] = _PARSERS[name](value)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name}: {error}") from None
+    return parsed
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
+    """Read texts such as `slack=1%,page_size=2MiB`. A later value replaces an earlier one."""
+    given = {}
+    for item in ",".join(assignments).split(","):
+        name, equals, value = item.partition("=")
+        if equals:
+            given[name.strip()] = value
+        elif item.strip():
+            raise ValueError(f"{item.strip()!r} is not of the form NAME=VALUE, such as slack=1%")
+    return parse_settings(given)
+
+
+def settings_from_environment() -> dict[str, object] | None:
+    """What TORCH_POOL asks for, or None if it is unset or off."""
+    text = os.environ.get("TORCH_POOL", "").strip() or "off"
+    if _word(text) in _SWITCHES:
+        return {} if _SWITCHES[_word(text)] else None
+    try:
+        return parse_assignments([text])
+    except ValueError as error:
+        raise ValueError(f"TORCH_POOL: {error}") from None
+
+
+def to_native(settings: Mapping[str, object]) -> Any:
+    result = native().Settings()
+    for name, value in settings.items():
+        is_size = isinstance(value, Size)
+        setattr(result, name, native().Quantity(**vars(value)) if is_size else value)
+    return result
