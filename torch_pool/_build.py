@@ -9,6 +9,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -56,8 +57,8 @@ def existing_binary() -> Path | None:
     return next((path for path in candidates if os.path.isfile(path)), None)
 
 
-def cached_binary(unusable: Path | None = None) -> Path:
-    """Build into the cache, unless another process gets there first."""
+def cached_binary(works: Callable[[Path], bool] = Path.exists) -> Path:
+    """Build into the cache, unless a binary that `works` is there by the time it is our turn."""
     if reason := unsupported_torch():
         raise RuntimeError(reason)
     binary = cache_folder() / binary_name()
@@ -66,7 +67,7 @@ def cached_binary(unusable: Path | None = None) -> Path:
         # The kernel drops this lock when its holder dies, so a killed build blocks nobody.
         with binary.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if binary == unusable or not binary.exists():
+            if not works(binary):
                 for abandoned in binary.parent.glob(f"{binary.stem}.build-*"):
                     shutil.rmtree(abandoned, ignore_errors=True)
                 compile_to(binary)

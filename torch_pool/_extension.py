@@ -1,5 +1,6 @@
 """Loading the native module that matches the installed PyTorch."""
 
+import ctypes
 import functools
 import importlib.util
 import threading
@@ -22,18 +23,25 @@ def native() -> ModuleType:
 
 @functools.cache
 def _load_once() -> ModuleType:
-    if existing := _build.existing_binary():
-        try:
-            return _load(existing)
-        except ImportError:
-            # Damaged, or built on a machine with other system libraries.
-            return _load(_build.cached_binary(unusable=existing))
-    return _load(_build.cached_binary())
+    binary = _build.existing_binary()
+    if binary is None or not _loads(binary):
+        binary = _build.cached_binary(works=_loads)
+    return _load(binary)
+
+
+def _loads(binary: Path) -> bool:
+    """False for a binary that is missing, damaged, or built against other system libraries."""
+    try:
+        ctypes.CDLL(str(binary))
+    except OSError:
+        return False
+    return True
 
 
 def _load(binary: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location("torch_pool._native", binary)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
+    assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

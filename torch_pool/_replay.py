@@ -2,15 +2,16 @@
 
 import argparse
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from torch_pool._extension import missing_cuda, native
 from torch_pool._settings import parse_assignments, to_native
-from torch_pool._sizes import GIB, format_size, parse_size
+from torch_pool._sizes import GIB, Size, format_size, parse_size
 from torch_pool._stats import Stats, format_stats
 from torch_pool._traces import read_trace
 
-SIMULATED_CAPACITY = 80 * GIB
+_SIMULATED_CAPACITY = 80 * GIB
 
 # Microseconds for each page, measured on an H100: see docs/benchmarks.md.
 _PAGE_COSTS = {"created": 13, "mapped": 32, "unmapped": 21, "released": 15}
@@ -30,45 +31,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    trace, result = _replay(arguments)
+    if not 0 <= arguments.lag < 1 << 32 or (arguments.lag and not arguments.simulate):
+        raise ValueError("--lag takes a count from zero up, and needs --simulate")
+    report, stats = replay(
+        arguments.trace,
+        simulate=arguments.simulate,
+        capacity=None if arguments.capacity is None else parse_size(arguments.capacity),
+        settings=parse_assignments(arguments.set),
+        lag=arguments.lag,
+    )
+    print(json.dumps(report) if arguments.json else _describe(arguments.trace, report, stats))
+    return 0
+
+
+def replay(
+    name: str,
+    *,
+    simulate: bool,
+    capacity: Size | None = None,
+    settings: Mapping[str, object] | None = None,
+    lag: int = 0,
+) -> tuple[dict[str, Any], Stats]:
+    """Replay a trace on a pool of its own. Returns what `--json` prints, and the statistics."""
+    if not simulate and (reason := missing_cuda()):
+        raise ValueError(f"{reason}. Add --simulate to replay without a GPU.")
+    trace, chosen = _load(name), to_native(settings or {})
+    if simulate:
+        size = capacity.of(_SIMULATED_CAPACITY) if capacity else _SIMULATED_CAPACITY
+        result = native().simulate(trace, size, chosen, lag)
+    else:
+        limit = capacity.of(native().capacity(0)) if capacity else None
+        result = native().replay(trace, 0, chosen, limit)
     stats = Stats(device=0, **result.stats)
-    pages = {name: getattr(stats, f"pages_{name}") for name in (*_PAGE_COSTS, "moved")}
+    pages = {kind: getattr(stats, f"pages_{kind}") for kind in (*_PAGE_COSTS, "moved")}
     report = {
         "fits": result.out_of_memory is None,
-        "simulated": arguments.simulate,
+        "simulated": simulate,
         "events": len(trace),
         "events_replayed": result.events,
         "peak_live_bytes": trace.peak_live,
         "peak_live_and_pending_bytes": result.peak_live_and_pending,
         "peak_reserved_bytes": stats.peak_held_bytes,
         "pages": pages,
-        "modelled_driver_ms": sum(pages[name] * cost for name, cost in _PAGE_COSTS.items()) / 1000,
+        "modelled_driver_ms": sum(pages[kind] * cost for kind, cost in _PAGE_COSTS.items()) / 1000,
         "driver_calls_by_step": result.driver_calls_by_step,
         "stream_waits": stats.stream_waits,
         "host_waits": stats.host_waits,
         "error": result.out_of_memory,
     }
-    print(json.dumps(report) if arguments.json else _describe(arguments.trace, report, stats))
-    return 0
+    return report, stats
 
 
-def _replay(arguments: argparse.Namespace) -> tuple[Any, Any]:
-    settings = parse_assignments(arguments.set)
-    capacity = None if arguments.capacity is None else parse_size(arguments.capacity)
-    if not 0 <= arguments.lag < 1 << 32 or (arguments.lag and not arguments.simulate):
-        raise ValueError("--lag takes a count from zero up, and needs --simulate")
-    if not arguments.simulate and (reason := missing_cuda()):
-        raise ValueError(f"{reason}. Add --simulate to replay without a GPU.")
+def _load(name: str) -> Any:
     parse = native().Trace
     try:
-        trace = parse(read_trace(arguments.trace))
+        return parse(read_trace(name))
     except (ValueError, RuntimeError) as error:
-        raise ValueError(f"{arguments.trace}: {error}") from error
-    if arguments.simulate:
-        size = capacity.of(SIMULATED_CAPACITY) if capacity else SIMULATED_CAPACITY
-        return trace, native().simulate(trace, size, to_native(settings), arguments.lag)
-    limit = capacity.of(native().capacity(0)) if capacity else None
-    return trace, native().replay(trace, 0, to_native(settings), limit)
+        raise ValueError(f"{name}: {error}") from error
 
 
 def _describe(name: str, report: dict[str, Any], stats: Stats) -> str:

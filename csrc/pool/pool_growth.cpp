@@ -13,8 +13,13 @@ constexpr Bytes kPagesPerRequest = 4;
 /// From this size on, asking how much is free costs little beside creating pages in vain.
 constexpr Bytes kWorthAskingFor = kGiB;
 
-/// One range takes at most this fraction of the addresses that are left.
-constexpr Bytes kRangesPerBudget = 16;
+/// The addresses to reserve at once. Runs cannot cross from one range to the next, so the busiest
+/// heap gets a long one; but there may be thousands of graphs, and little room under `ulimit -v`.
+Bytes range_size(const Area& area, Bytes capacity, Bytes addresses_left) {
+  if (area.size_class == SizeClass::small) return std::min(capacity / 16, addresses_left / 64);
+  if (area.space.is_main()) return std::min(4 * capacity, addresses_left / 3);
+  return std::min(capacity, addresses_left / 64);
+}
 
 /// PyTorch's own sizes, which users of `MemPool` allocators have come to expect.
 Bytes segment_size(Bytes request) {
@@ -101,9 +106,7 @@ std::optional<Run> Pool::add_addresses(Area& area, Bytes size) {
   const Bytes least = round_up(size, unit);
   const Bytes left = addresses_left();
   if (least > left) return std::nullopt;
-  Bytes wanted = area.space.is_main() ? 4 * traits_.capacity : traits_.capacity;
-  if (area.size_class == SizeClass::small) wanted /= 64;
-  for (wanted = std::min(wanted, left / kRangesPerBudget);; wanted /= 2) {
+  for (Bytes wanted = range_size(area, traits_.capacity, left);; wanted /= 2) {
     wanted = std::max(round_down(wanted, unit), least);
     ++stats_.activity.address_calls;
     if (const std::optional<Address> start = driver_->reserve_addresses(wanted)) {
