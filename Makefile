@@ -1,0 +1,35 @@
+# Each target sets up what it needs in build/venv, on top of what PYTHON has installed already.
+# ARGS goes to pytest or to the benchmarks.
+
+PYTHON ?= python3
+VENV := build/venv
+RUN := $(VENV)/bin/python
+
+BASE := 'torch>=2.11,<2.15' setuptools $(if $(shell command -v ninja),,ninja)
+TEST := $(BASE) pytest numpy
+NEED = @$(PYTHON) scripts/make_venv.py $(VENV)
+
+.PHONY: demo test test-gpu bench lint clean
+
+demo:
+	$(NEED) $(BASE)
+	@$(RUN) -m benchmarks.demo
+
+test:
+	$(NEED) $(TEST)
+	$(RUN) -m pytest $(ARGS)
+
+test-gpu:
+	$(NEED) $(TEST)
+	$(RUN) -m pytest tests/gpu $(ARGS)
+
+bench:
+	$(NEED) $(BASE) transformers torchvision peft
+	$(RUN) -m benchmarks $(ARGS)
+
+lint:
+	$(NEED) $(TEST) ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5 clang-tidy==23.1.7
+	$(RUN) scripts/lint.py
+
+clean:
+	rm -rf build dist *.egg-info

@@ -1,0 +1,1 @@
+"""torch_pool beside its rivals. docs/benchmarks.md gives the method."""

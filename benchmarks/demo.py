@@ -1,0 +1,36 @@
+"""`make demo`: one model under both allocators or, without a GPU, the shipped traces."""
+
+import statistics
+
+from benchmarks import pool_alone, workers
+from benchmarks.tables import show
+from torch_pool._extension import missing_cuda, native
+from torch_pool._sizes import format_size
+
+_STEPS = 30
+_ROUNDS = 3
+
+
+def main() -> None:
+    if reason := missing_cuda():
+        print(f"No GPU to train on ({reason}).")
+        print("Replaying the shipped traces on a simulated device instead.", flush=True)
+        pool_alone.report(simulate=True)
+        return
+    native()
+    with workers.start([workers.CACHING, workers.POOL]) as team:
+        team.prepare("device.describe")
+        print(team.call(workers.CACHING, "device.describe"), flush=True)
+        results = team.interleave(_ROUNDS, "workloads.measure", "transformer", _STEPS)
+    rows = []
+    for name, runs in results.items():
+        live, held, step = (
+            statistics.median(run[key] for run in runs) for key in ("live", "held", "step_ms")
+        )
+        rows.append([name, format_size(int(live)), format_size(int(held)), f"{step:.1f} ms"])
+    title = f"A 12-layer transformer, {_STEPS} training steps of varying length"
+    show(title, ["Allocator", "Peak live", "Peak held", "Step"], rows)
+
+
+if __name__ == "__main__":
+    main()
