@@ -1,0 +1,45 @@
+import importlib.metadata
+import shutil
+import sys
+
+import pytest
+from support import ROOT, run
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sanitize", action="store_true", help="run the C++ tests under sanitizers")
+    parser.addoption("--slow", action="store_true", help="also install and compile from scratch")
+
+
+@pytest.fixture
+def slow(request):
+    if not request.config.getoption("--slow"):
+        pytest.skip("needs --slow")
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory):
+    """A copy of what a package is built from, so that building leaves the checkout alone."""
+    copy = tmp_path_factory.mktemp("project")
+    for name in ("csrc", "torch_pool"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in (
+        "setup.py",
+        "pyproject.toml",
+        "MANIFEST.in",
+        "README.md",
+        "_torch_pool_autoload.py",
+    ):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+@pytest.fixture(scope="session")
+def installed(project, tmp_path_factory):
+    """Options for `run` that find a really installed package, and not the checkout."""
+    if int(importlib.metadata.version("setuptools").split(".")[0]) < 71:
+        pytest.skip("building without a network needs a newer setuptools")
+    target = tmp_path_factory.mktemp("site")
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", target, project)
+    return {"env": {"PYTHONPATH": str(target)}, "cwd": tmp_path_factory.mktemp("elsewhere")}

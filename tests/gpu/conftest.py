@@ -1,0 +1,34 @@
+"""These tests run with torch_pool enabled, and need a GPU with 24 GiB free."""
+
+import pytest
+import torch
+from support import ROOT, compile_library
+
+import torch_pool
+from benchmarks.device import empty_device
+from torch_pool._extension import missing_cuda
+
+DEFAULTS = {"page_size": "auto", "slack": "0.5%", "max_pending": "off"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _enabled():
+    if reason := missing_cuda():
+        pytest.exit(f"these tests need a GPU: {reason}", returncode=1)
+    torch_pool.enable()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_pool():
+    with empty_device():
+        pass
+    torch_pool.enable(**DEFAULTS, fences=True, virtual_memory=True)
+    torch.cuda.reset_accumulated_memory_stats()
+    with empty_device():
+        yield
+
+
+@pytest.fixture(scope="session")
+def user_library(tmp_path_factory):
+    output = tmp_path_factory.mktemp("allocator") / "user.so"
+    return str(compile_library(ROOT / "tests/gpu/user_allocator.cpp", output))

@@ -1,0 +1,49 @@
+"""What the tests with and without a GPU share."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def run(*command, env=None, check=True, timeout=900, **options):
+    """Run a command that sees this checkout, and none of the caller's allocator settings."""
+    ignored = ("TORCH_POOL", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+    base = {name: value for name, value in os.environ.items() if name not in ignored}
+    base["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), base.get("PYTHONPATH")]))
+    result = subprocess.run(
+        [str(part) for part in command],
+        env=base | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    assert not check or result.returncode == 0, result.stdout[-4000:] + result.stderr[-6000:]
+    return result
+
+
+def python(code, *arguments, **options):
+    return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)
+
+
+def native_cases(pattern="*_test.cpp"):
+    files = sorted((ROOT / "tests" / "native").glob(pattern))
+    return [name for file in files for name in re.findall(r"^TEST\((\w+)", file.read_text(), re.M)]
+
+
+def build_native(variant, *variables):
+    jobs = f"-j{len(os.sched_getaffinity(0))}"
+    run("make", jobs, "-C", ROOT / "tests/native", f"VARIANT={variant}", *variables, timeout=3000)
+    return ROOT / "build" / f"native-{variant}" / "tests"
+
+
+def compile_library(source, output, *flags):
+    run(os.environ.get("CXX", "c++"), "-shared", "-fPIC", source, "-o", output, *flags)
+    return output

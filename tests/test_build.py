@@ -1,0 +1,103 @@
+"""The cache of binaries, and installing in each way that users do."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, python, run
+
+from torch_pool import _build, _compile
+from torch_pool._extension import native
+
+LOAD = "from torch_pool._extension import native; print(native().__file__)"
+REPLAY = ["replay", "offload_streams", "--simulate", "--json"]
+
+
+def test_the_binary_depends_on_the_pytorch_release(monkeypatch):
+    before = _build.binary_name()
+    monkeypatch.setattr(torch, "__version__", "2.10.0")
+    assert _build.binary_name.__wrapped__() != before
+    with pytest.raises(RuntimeError, match=r"supports PyTorch 2\.11 to 2\.14, not 2\.10\.0"):
+        _build.cached_binary()
+
+
+def test_a_missing_compiler_and_an_unwritable_cache_are_explained(tmp_path):
+    env = {"TORCH_EXTENSIONS_DIR": str(tmp_path), "CXX": "no-such-compiler"}
+    assert "no C++ compiler 'no-such-compiler'" in python(LOAD, env=env, check=False).stderr
+    (tmp_path / "file").touch()
+    env = {"TORCH_EXTENSIONS_DIR": str(tmp_path / "file")}
+    assert "Set TORCH_EXTENSIONS_DIR" in python(LOAD, env=env, check=False).stderr
+
+
+def test_headers_of_another_cuda_release_are_passed_over(tmp_path, monkeypatch):
+    def headers(name, version=None, crt=False):
+        (tmp_path / name / "crt").mkdir(parents=True)
+        if version:
+            (tmp_path / name / "cuda.h").write_text(f"#define CUDA_VERSION {version}\n")
+            (tmp_path / name / "cuda_runtime_api.h").touch()
+        if crt:
+            (tmp_path / name / "crt/host_defines.h").touch()
+        return tmp_path / name
+
+    folders = [headers("old", 12080), headers("wheel", 13000), headers("triton", crt=True)]
+    monkeypatch.setattr(_compile, "_include_candidates", lambda: folders)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert _compile.find_cuda_headers() == folders[1:]
+    del folders[2]
+    with pytest.raises(_compile.ToolchainError, match=r"pip install .*nvidia-cuda-crt"):
+        _compile.find_cuda_headers()
+
+
+def test_an_installed_package_runs_its_own_binary(installed, tmp_path):
+    site = Path(installed["env"]["PYTHONPATH"])
+    env = installed["env"] | {"TORCH_EXTENSIONS_DIR": str(tmp_path)}
+    result = run(site / "bin/torch-pool", *REPLAY, env=env, cwd=installed["cwd"])
+    assert json.loads(result.stdout)["fits"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_eight_ranks_recover_from_a_killed_build_and_a_damaged_binary(slow, tmp_path):
+    env = {"TORCH_EXTENSIONS_DIR": str(tmp_path)}
+    victim = subprocess.Popen(
+        [sys.executable, "-c", LOAD], env=os.environ | env, cwd=ROOT, start_new_session=True
+    )
+    while not list(tmp_path.glob("*/*.build-*/build.ninja")) and victim.poll() is None:
+        time.sleep(0.1)
+    os.killpg(victim.pid, signal.SIGKILL)
+    assert victim.wait() == -signal.SIGKILL
+    binary = tmp_path / "torch_pool" / _build.binary_name()
+    binary.write_bytes(b"not a library")
+
+    with ThreadPoolExecutor(8) as ranks:
+        results = list(ranks.map(lambda _: python(LOAD, env=env), range(8)))
+    assert {result.stdout for result in results} == {f"{binary}\n"}
+    assert sum("compiling" in result.stderr for result in results) == 1
+    assert not list(tmp_path.glob("*/*.build-*"))
+
+
+@pytest.mark.parametrize("way", ["folder", "wheel", "git"])
+def test_an_isolated_install_ships_the_same_sources(slow, project, tmp_path, way):
+    pip = [sys.executable, "-m", "pip"]
+    source = project
+    if way == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, project, env={"PYTHONPATH": ""})
+        (source,) = tmp_path.glob("*.whl")
+    elif way == "git":
+        git = ["git", f"--git-dir={tmp_path}/repo.git", f"--work-tree={project}"]
+        run(*git, "init")
+        run(*git, "add", ".", ":!build", cwd=project)
+        run(*git, "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "-")
+        source = f"git+file://{tmp_path}/repo.git"
+    site = tmp_path / "site"
+    run(*pip, "install", "--no-deps", "--target", site, source, env={"PYTHONPATH": ""})
+    outside = {"env": {"PYTHONPATH": str(site)}, "cwd": tmp_path}
+    # The binary's name is a digest of the sources, so it matches only if all of them came along.
+    assert python(LOAD, **outside).stdout == f"{native().__file__}\n"
+    assert json.loads(run(site / "bin/torch-pool", *REPLAY, **outside).stdout)["fits"]

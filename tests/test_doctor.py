@@ -1,0 +1,50 @@
+import re
+import sys
+
+import pytest
+import torch
+from support import ROOT, compile_library, python, run
+
+from torch_pool._compile import find_cuda_headers
+
+ON_FAKE_DRIVER = """
+import ctypes, sys, torch
+from torch_pool._cli import main
+ctypes.CDLL(sys.argv[1])
+torch.cuda.device_count = lambda: 1
+sys.exit(main(["doctor"]))
+"""
+
+
+@pytest.fixture(scope="module")
+def fake_driver(tmp_path_factory):
+    if torch.version.cuda is None:
+        pytest.skip("needs a CUDA build of PyTorch")
+    source = ROOT / "tests/fake_libcuda.cpp"
+    calls = set(re.findall(r"X\((cu\w+)\)", (ROOT / "csrc/driver/cuda_api.h").read_text()))
+    stubs = calls - set(re.findall(r"CUresult (\w+)\(", source.read_text()))
+    flags = [f"-Wl,--defsym={name}{suffix}=succeed" for name in stubs for suffix in ("", "_v2")]
+    output = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    include = f"-I{find_cuda_headers()[0]}"
+    return compile_library(source, output, include, "-Wl,-soname,libcuda.so.1", *flags)
+
+
+def test_without_a_gpu():
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    result = run(sys.executable, "-m", "torch_pool", "doctor", env=hidden, check=False)
+    assert result.returncode == 1
+    assert re.search(rf"ok +PyTorch +{re.escape(torch.__version__)}", result.stdout)
+    assert re.search(r"ok +binary", result.stdout)
+    assert re.search(r"problem +GPU .*--simulate", result.stdout)
+
+
+def test_an_old_driver_that_refuses_rdma_still_maps_pages(fake_driver):
+    report = python(ON_FAKE_DRIVER, fake_driver).stdout
+    assert "supports CUDA 12.4" in report
+    assert re.search(r"ok +virtual memory +works", report)
+    assert re.search(r"note +fences +missing: .*12\.5", report)
+
+
+def test_a_driver_that_refuses_every_page(fake_driver):
+    report = python(ON_FAKE_DRIVER, fake_driver, env={"REFUSE_ALL_PAGES": "1"}).stdout
+    assert re.search(r"note +virtual memory +missing: .*plain segments", report)

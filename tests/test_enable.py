@@ -1,0 +1,97 @@
+"""Turning the allocator on. The swap itself needs a CUDA build of PyTorch, but no GPU."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, python, run
+
+import torch_pool
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+PRETEND = "import torch, torch_pool; torch.cuda.device_count = lambda: 1\n"
+
+cuda_build = pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of PyTorch")
+
+
+def test_importing_loads_neither_torch_nor_the_binary():
+    assert python("import sys, torch_pool; print('torch' in sys.modules)").stdout == "False\n"
+
+
+def test_without_a_gpu_it_says_what_to_do():
+    result = python("import torch_pool; torch_pool.enable()", env=NO_GPU, check=False)
+    assert "RuntimeError: torch_pool cannot be enabled" in result.stderr
+    assert "--simulate" in result.stderr
+    result = run(sys.executable, "-m", "torch_pool", "replay", "x", env=NO_GPU, check=False)
+    assert "Add --simulate" in result.stderr
+
+
+def test_a_bad_setting_changes_nothing():
+    with pytest.raises(ValueError, match="did you mean 'max_pending'"):
+        torch_pool.enable(maxpending="1GiB")
+    assert not torch_pool.is_enabled()
+    with pytest.raises(RuntimeError, match="not enabled"):
+        torch_pool.stats()
+    with torch_pool.plain_memory():
+        assert not torch_pool.is_enabled()
+
+
+@pytest.mark.parametrize("imports", ["torch", "torch, torch_pool", "torch_pool, torch"])
+def test_the_variable_without_a_gpu_warns_once(installed, imports):
+    env = installed["env"] | NO_GPU | {"TORCH_POOL": "1"}
+    result = python(f"import {imports}", env=env, cwd=installed["cwd"])
+    assert result.stderr.count("UserWarning: TORCH_POOL is set, but has no effect") == 1
+
+
+def test_an_installed_package_stays_unloaded_without_the_variable(installed):
+    code = "import sys, torch; print([m for m in sys.modules if 'torch_pool' in m])"
+    assert python(code, **installed).stdout == "['_torch_pool_autoload']\n"
+
+
+@cuda_build
+@pytest.mark.parametrize("options", ["", "backend:native", "expandable_segments:True"])
+def test_the_swap_touches_no_cuda_state(options):
+    code = """
+torch_pool.enable(slack="1%")
+torch_pool.enable()
+torch.cuda.empty_cache()
+held = torch_pool.stats().held_bytes
+print(torch.cuda.get_allocator_backend(), torch.cuda.is_initialized(), held)
+"""
+    result = python(PRETEND + code, env=NO_GPU | {"PYTORCH_CUDA_ALLOC_CONF": options})
+    assert result.stdout == "torch_pool False 0\n"
+
+
+@cuda_build
+def test_arguments_override_the_variable_and_later_calls_add_up():
+    code = """
+import os
+os.environ["TORCH_POOL"] = "slack=1%,page_size=2MiB"
+torch_pool.enable(slack="2%")
+torch_pool.enable(fences=False)
+print(torch_pool._enable._settings)
+"""
+    expected = {"slack": 0.02, "page_size": 2 << 20, "fences": False}
+    assert python(PRETEND + code, env=NO_GPU).stdout == f"{expected}\n"
+
+
+@cuda_build
+def test_the_nccl_registration_hook_turns_paging_off():
+    code = "torch_pool.enable(); print(torch_pool._enable._settings)"
+    result = python(PRETEND + code, env={"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "1"})
+    assert result.stdout == "{'virtual_memory': False}\n"
+    assert "registered pages cannot move" in result.stderr
+
+
+@cuda_build
+def test_no_virtual_of_this_release_is_left_to_the_stock_class():
+    include = Path(torch.__file__).parent / "include"
+    headers = ["c10/cuda/CUDACachingAllocator.h", "c10/core/CachingDeviceAllocator.h"]
+    text = re.sub("//.*", "", "".join((include / name).read_text() for name in headers))
+    virtuals = set(re.findall(r"virtual\s[^(~]*?(\w+)\(", text))
+    ours = set(re.findall(r"(\w+)\([^;{]*?override", (ROOT / "csrc/torch/allocator.h").read_text()))
+    assert len(virtuals) > 40
+    # The first belongs to another class, and the second asks the driver.
+    assert virtuals - ours == {"Execute", "getMemoryInfo"}

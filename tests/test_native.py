@@ -1,0 +1,21 @@
+"""Runs the C++ tests in tests/native, on the simulated device."""
+
+import functools
+
+from support import build_native, native_cases, run
+
+built = functools.cache(build_native)
+
+
+def pytest_generate_tests(metafunc):
+    cases = [("plain", name) for name in native_cases()]
+    if metafunc.config.getoption("--sanitize"):
+        threaded = [name for name in native_cases() if name.startswith("threads_")]
+        cases += [("address", name) for name in native_cases()]
+        cases += [("thread", name) for name in threaded + native_cases("sharing_test.cpp")]
+    metafunc.parametrize(("variant", "name"), cases)
+
+
+def test_native(variant, name):
+    result = run(built(variant), name, check=False)
+    assert (result.returncode, result.stdout + result.stderr) == (0, "")

@@ -1,0 +1,108 @@
+import gzip
+import json
+import lzma
+
+import pytest
+from support import GIB, MIB
+
+from torch_pool._cli import main
+from torch_pool._traces import SHIPPED, read_trace
+
+TRACE = f"a {10 * GIB} 0\na {GIB} 0\nf 0\ns\na {4 * GIB} 0\nu 2 7\na {11 * GIB} 0\ns\n"
+
+
+@pytest.fixture
+def replay(tmp_path, capsys):
+    """Returns the JSON report, or the error message."""
+
+    def call(content, *options):
+        path = tmp_path / "job.trace"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        status = main(["replay", str(path), "--simulate", "--json", *options])
+        output = capsys.readouterr()
+        return json.loads(output.out) if status == 0 else output.err
+
+    return call
+
+
+def test_the_report(replay):
+    report = replay(TRACE)
+    assert report["fits"] is report["simulated"] is True
+    assert report["peak_live_bytes"] == 16 * GIB
+    assert 16 * GIB <= report["peak_reserved_bytes"] <= 16.1 * GIB
+    pages = report["pages"]
+    assert pages["created"] * 8 * MIB == report["peak_reserved_bytes"]
+    assert pages["mapped"] == pages["created"] + pages["moved"]
+    assert pages["unmapped"] == pages["released"] == 0
+    assert len(report["driver_calls_by_step"]) == 2
+
+
+def test_capacity_and_settings_apply(replay):
+    assert replay(TRACE, "--capacity", "16g")["fits"]
+    short = replay(TRACE, "--capacity", "19%")
+    assert (short["fits"], short["events_replayed"]) == (False, 6)
+    assert short["error"].startswith("CUDA out of memory.")
+    assert replay(TRACE, "--set", "slack=0", "--set", "page_size=1g")["pages"]["created"] == 16
+    assert "did you mean 'slack'" in replay(TRACE, "--set", "slak=0")
+    assert "unknown unit" in replay(TRACE, "--capacity", "16 gigs")
+
+
+def test_lagging_streams_keep_their_memory(replay):
+    trace = f"a {GIB} 1\nf 0\na {GIB} 0\n"
+    assert replay(trace)["peak_reserved_bytes"] == GIB
+    assert replay(trace, "--lag", "5")["peak_reserved_bytes"] == 2 * GIB
+    assert replay(trace, "--lag", "5", "--capacity", "1g")["stream_waits"] == 1
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lzma.compress(TRACE.encode()),
+        gzip.compress(TRACE.encode()),
+        TRACE.replace("\n", "\r\n").encode("utf-8-sig"),
+        "# a job\n\n" + TRACE.replace(" ", "\t ").replace("s\n", "s  # step\n").rstrip(),
+    ],
+    ids=["xz", "gzip", "windows", "edited"],
+)
+def test_a_trace_reads_the_same_however_it_was_saved(replay, saved):
+    assert replay(saved) == replay(TRACE)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "no allocations"),
+        ("a 1 0\nx 3\n", "line 2: unknown event 'x'"),
+        ("a -1 0\n", "line 1: expected a size in bytes, found '-1'"),
+        ("a 1\n", "line 1: expected a stream, found the end of the line"),
+        ("a 1 0 9\n", "line 1: unexpected '9'"),
+        ("a 1 0\nf 1\n", "line 2: allocation 1 has not been made"),
+        ("a 1 0\nf 0\nu 0 1\n", "line 3: allocation 0 was freed already"),
+        (f"a {2**63} 0\n", "line 1: the size is too large"),
+        (b"\x80\x04\x95", "line 1: unknown event"),
+        (lzma.compress(TRACE.encode())[:-20], "cannot be read"),
+    ],
+)
+def test_a_bad_trace_names_the_line_and_the_cause(replay, content, cause):
+    message = replay(content)
+    assert "job.trace: " in message
+    assert cause in message
+
+
+def test_a_missing_trace_lists_the_shipped_ones(capsys):
+    assert main(["replay", "gpt2", "--simulate"]) == 2
+    assert "gpt2_fixed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_each_shipped_trace_replays_whole(name, capsys):
+    assert main(["replay", name, "--simulate", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["fits"]
+    assert report["events_replayed"] == len(read_trace(name).splitlines())
+    assert report["peak_live_and_pending_bytes"] <= report["peak_reserved_bytes"]
+
+
+def test_the_text_says_that_it_is_simulated(capsys):
+    main(["replay", "offload_streams", "--simulate", "--capacity", "1GiB"])
+    assert "does not fit on a simulated device" in capsys.readouterr().out
