@@ -32,8 +32,11 @@ Pool::~Pool() {
 void Pool::trim(const Caller& caller, const PoolId& only) {
   std::vector<std::shared_ptr<Space>> empty;  // Their allocators are destroyed without the lock.
   Lock lock(mutex_);
-  // The owner of a private pool expects its memory back now, even inside another pool's scope.
-  const Need need = only == kMainPool ? Need::optional : Need::essential;
+  // As in PyTorch's allocator, a released pool's memory goes back even inside another pool's scope.
+  const bool has_released = std::ranges::any_of(unpinned_areas(std::nullopt, only), [](Area* area) {
+    return !area->space.is_main() && area->footprint.held > area->footprint.used;
+  });
+  const Need need = has_released ? Need::essential : Need::optional;
   gate_->set(routes_.assess());
   if (has_memory_to_reclaim(only)) drain(lock, caller.stream, need);
   release_idle(lock, caller, only, need);

@@ -126,7 +126,10 @@ void Allocator::emptyCache(c10::MempoolId_t id) {
   if (in_forked_child()) return;
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::ALL);
   for (const auto& pool : devices_.pools()) {
-    const auto trim = [&] { pool->trim({current_stream(device_of(*pool)), origin.get()}, id); };
+    // Asking PyTorch for a stream can create a context, on a GPU that may be another rank's.
+    const Device device = device_of(*pool);
+    const Stream stream = c10::cuda::hasPrimaryContext(device) ? current_stream(device) : Stream{};
+    const auto trim = [&] { pool->trim({stream, origin.get()}, id); };
     // One pool is emptied by its `MemPool`'s destructor, where an exception would abort.
     id == kMainPool ? trim() : static_cast<void>(attempt(trim));
   }

@@ -15,6 +15,7 @@ std::shared_ptr<SegmentSource> source_for(const std::shared_ptr<caching::CUDAAll
   if (!user) return nullptr;
   auto source = std::make_shared<SegmentSource>();
   source->allocate = [user](Bytes size) -> std::optional<Address> {
+    const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
     if (void* segment = user->raw_alloc(size)) return from_pointer<Address>(segment);
     // A failed `cudaMalloc` leaves an error that the next kernel launch would be blamed for.
     std::ignore = cudaGetLastError();

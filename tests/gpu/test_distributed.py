@@ -27,10 +27,10 @@ def test_calls_that_visit_every_device_create_no_context():
     code = """
     import torch, torch_pool
     torch_pool.enable()
-    torch.cuda.init()
-    torch.cuda.memory._record_memory_history()
-    torch.cuda.empty_cache()
-    torch.cuda.memory_snapshot(), torch.cuda.memory_stats(), torch_pool.stats()
-    print(torch._C._cuda_hasPrimaryContext(0))
+    cuda = torch.cuda
+    calls = [cuda.init, cuda.empty_cache, cuda.memory_snapshot, cuda.memory_stats]
+    for call in (*calls, torch_pool.stats):
+        call()
+        print(torch._C._cuda_hasPrimaryContext(0))
     """
-    assert python(code).stdout == "False\n"
+    assert python(code).stdout.split() == ["False"] * 5

@@ -146,6 +146,13 @@ TEST(a_route_without_a_capture_may_wait_at_the_limit) {
   rig.finish();
 }
 
+TEST(a_released_pool_is_trimmed_inside_another_pools_scope) {
+  Rig rig(kGiB);
+  in_pool(rig, kGraph, [&] { rig.free(rig.use(64 * kMiB)); });
+  in_pool(rig, kUser, [&] { rig.pool.trim({}); });
+  EXPECT_EQ(rig.held(), 0);
+}
+
 TEST(graphs_that_come_and_go_leave_nothing_behind) {
   Rig rig(kGiB);
   for (unsigned long long graph = 1; graph <= 300; ++graph) {
