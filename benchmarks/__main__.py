@@ -85,12 +85,16 @@ def _live(team: Workers, rounds: int) -> None:
         # Against the same round, so that drift and first-use costs cancel out.
         for own in runs.values():
             for run, stock in zip(own, runs[CACHING], strict=True):
-                run["relative"] = run["step_ms"] / stock["step_ms"]
+                run["all steps"] = run["step_ms"] / stock["step_ms"]
+                run["later half"] = run["later_step_ms"] / stock["later_step_ms"]
     _table("Live: ms a step", results, itemgetter("step_ms"), 1)
-    title = "Live: step time over the caching allocator's in the same round"
-    _table(title, results, itemgetter("relative"), 3, geometric_mean=statistics.geometric_mean)
-    title = "Live: peak held over peak live"
-    _table(title, results, lambda run: run["held"] / run["live"], 3, mean=statistics.fmean)
+    for key in ("all steps", "later half"):
+        title = f"Live: step time over the caching allocator's in the same round, {key}"
+        _table(title, results, itemgetter(key), 3, geometric_mean=statistics.geometric_mean)
+    _table("Live: peak held over peak live", results, lambda run: run["held"] / run["live"], 3)
+    title = "Live: peak held over the peak of live and pending"
+    offload = {"offload_streams": results["offload_streams"]}
+    _table(title, offload, lambda run: run["held"] / run["live_and_pending"], 3)
 
 
 def _alone(team: Workers, rounds: int) -> None:

@@ -6,6 +6,7 @@ given, so every allocator sees the same ones.
 
 import math
 import random
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -185,7 +186,7 @@ STEPS = {
 
 
 def measure(name: str, steps: int) -> dict[str, float]:
-    """The mean time of the steps after the first, with the pool's growth in them."""
+    """Times `steps` steps after a first one. The pool grows mostly in the earlier half."""
     torch.manual_seed(0)
     # cuDNN's attention compiles for every new length, which would drown the allocator.
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -195,12 +196,16 @@ def measure(name: str, steps: int) -> dict[str, float]:
     torch.cuda.reset_peak_memory_stats()
     step()
     torch.cuda.synchronize()
-    start = time.perf_counter()
+    times = []
     for _ in range(steps):
+        start = time.perf_counter()
         step()
         torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1000)
     return {
-        "step_ms": (time.perf_counter() - start) * 1000 / steps,
+        "step_ms": statistics.fmean(times),
+        "later_step_ms": statistics.fmean(times[steps // 2 :]),
+        "live_and_pending": torch.cuda.memory_stats()["active_bytes.all.peak"],
         "live": torch.cuda.max_memory_allocated(),
         "held": torch.cuda.max_memory_reserved(),
     }

@@ -106,7 +106,7 @@ def compile_extension(name: str, files: Sequence[Path], include: Path, folder: P
     return folder / f"{name}.so"
 
 
-def _join_layers(sources: Path, folder: Path) -> list[Path]:
+def join_layers(sources: Path, folder: Path) -> list[Path]:
     """One unit for each layer, so that the large headers are parsed once and not once a file."""
     import torch
 
@@ -122,7 +122,7 @@ def _join_layers(sources: Path, folder: Path) -> list[Path]:
 
 def _main(sources: Path, folder: Path) -> None:
     try:
-        compile_extension("_native", _join_layers(sources, folder), sources, folder)
+        compile_extension("_native", join_layers(sources, folder), sources, folder)
     except ToolchainError as error:
         sys.exit(str(error))
 

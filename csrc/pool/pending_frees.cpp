@@ -4,7 +4,7 @@
 
 namespace torch_pool {
 
-void PendingFrees::add(Block& block, std::vector<Use> uses, Events events) {
+void PendingFrees::add(Block& block, const std::vector<Use>& uses, Events events) {
   Entry& entry = entries_.emplace_back(Entry{&block, {}});
   entry.waits.reserve(uses.size());
   for (const Use& use : uses) entry.waits.push_back({use, nullptr});

@@ -20,7 +20,7 @@ class PendingFrees {
   [[nodiscard]] bool empty() const { return entries_.empty(); }
 
   /// Never fails: an event that cannot be recorded now is recorded by a later call.
-  void add(Block& block, std::vector<Use> uses, Events events);
+  void add(Block& block, const std::vector<Use>& uses, Events events);
 
   /// Records the events that were put off, and hands over each block whose events have passed.
   void collect(const std::function<void(Block&)>& finish);

@@ -125,7 +125,7 @@ void Pool::retire_with_notes(Block& block, const Origin* origin) {
   using Events = PendingFrees::Events;
   block.state = BlockState::pending;
   stats_.pending_bytes.add(block.size);
-  pending_.add(block, std::move(notes_of(block).uses),
+  pending_.add(block, std::exchange(notes_of(block).uses, {}),
                gate_->allows(Need::optional) ? Events::record : Events::put_off);
 }
 

@@ -40,7 +40,7 @@ class Channel {
 
   void send(std::span<const std::byte> message, std::span<const int> descriptors = {}) const;
   /// Fills all of `message`, and returns the descriptors that came with it.
-  std::vector<Descriptor> receive(std::span<std::byte> message) const;
+  [[nodiscard]] std::vector<Descriptor> receive(std::span<std::byte> message) const;
 
  private:
   Channel(Descriptor socket, Seconds patience);

@@ -99,7 +99,7 @@ void ShareServer::serve() const {
 
 void ShareServer::answer(const Channel& channel) const {
   PageRequest request;
-  channel.receive(std::as_writable_bytes(std::span(&request, 1)));
+  std::ignore = channel.receive(std::as_writable_bytes(std::span(&request, 1)));
   PageReply reply;
   std::vector<ExportedPage> pages;
   try {

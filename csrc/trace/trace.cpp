@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -78,8 +79,8 @@ class Parser {
   std::uint64_t read_number(const char* meaning) {
     const std::string_view word = next_word();
     std::uint64_t value = 0;
-    const char* last = word.data() + word.size();
-    const auto [end, error] = std::from_chars(word.data(), last, value);
+    const char* last = std::to_address(word.end());
+    const auto [end, error] = std::from_chars(std::to_address(word.begin()), last, value);
     if (error == std::errc() && end == last) return value;
     throw Error(std::string("expected ") + meaning + ", found " +
                 (word.empty() ? "the end of the line" : quote(word)));

@@ -9,9 +9,8 @@
 
 namespace torch_pool::testing {
 
-/// Not a `std::exception`, so that the code under test cannot swallow it.
-struct Failure {
-  std::string message;
+struct Failure : std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 bool add_test(const char* name, void (*body)()) noexcept;

@@ -1,3 +1,4 @@
+#include <array>
 #include <cstdlib>
 #include <future>
 
@@ -36,8 +37,6 @@ Activity run_job(std::uint64_t seed, int steps, const std::function<bool()>& fai
     job.finish();
     rig.device->set_saboteur({});
     rig.finish();
-  } catch (const Failure& failure) {
-    throw Failure{"seed " + std::to_string(seed) + ": " + failure.message};
   } catch (const std::exception& error) {
     throw Failure{"seed " + std::to_string(seed) + ": " + error.what()};
   }
@@ -79,16 +78,16 @@ TEST(random_jobs_survive_failures_on_top_of_failures) {
 TEST(threads_share_a_pool) {
   for (std::uint64_t seed = 0; seed < seed_count() / 4; ++seed) {
     Rig rig(device_of((256 * kMiB) << (seed % 2)));
-    std::vector<std::future<void>> threads;
+    std::array<std::future<void>, 4> threads;
     for (std::uint64_t number = 0; number < 4; ++number) {
-      threads.push_back(std::async(std::launch::async, [&rig, seed, number] {
+      threads.at(number) = std::async(std::launch::async, [&rig, seed, number] {
         RandomJob job(rig, {(seed * 4) + number, number, number < 2});
         for (int step = 0; step < 1500; ++step) {
           job.step();
           if (step % 64 == 0) rig.pool.check_invariants();
         }
         job.finish();
-      }));
+      });
     }
     for (auto& thread : threads) thread.get();
     rig.finish();
@@ -99,14 +98,14 @@ TEST(threads_free_what_others_allocated) {
   Rig rig(kGiB);
   std::vector<Range> blocks(4000);
   for (Range& block : blocks) block = rig.allocate(64 * kKiB);
-  std::vector<std::future<void>> threads;
+  std::array<std::future<void>, 4> threads;
   for (std::size_t first = 0; first < 4; ++first) {
-    threads.push_back(std::async(std::launch::async, [&, first] {
+    threads.at(first) = std::async(std::launch::async, [&, first] {
       for (std::size_t at = first; at < blocks.size(); at += 4) {
         rig.free(blocks[at]);
         rig.free(rig.allocate(at * 512));
       }
-    }));
+    });
   }
   for (auto& thread : threads) thread.get();
   EXPECT_EQ(rig.pool.stats().live_blocks.all.current, 0);
