@@ -47,6 +47,7 @@ def _traces(team: Workers, rounds: int) -> None:
     ):
         _table(title, results, itemgetter(key), 0, median=statistics.median)
     churn = {f"{n:,}": team.interleave(rounds, "traces.churn", n) for n in (100_000, 1_000_000)}
+    churn["100,000, under a budget"] = team.interleave(rounds, "traces.churn", 100_000, 4 << 30)
     _table("ns for a hit, by the number of live blocks", churn, float, 0)
 
 

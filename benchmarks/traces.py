@@ -1,6 +1,7 @@
 """The shipped traces, replayed through `c10` under the worker's allocator."""
 
 import functools
+import math
 import statistics
 import sys
 from pathlib import Path
@@ -63,5 +64,6 @@ def under_cap(name: str, times_live: float) -> dict[str, int]:
     return {"fits": True, "host_waits": torch.cuda.memory_stats()["num_sync_all_streams"]}
 
 
-def churn(live_blocks: int) -> float:
-    return float(_driver().churn(live_blocks))
+def churn(live_blocks: int, cap: float = math.inf) -> float:
+    with capped(cap):
+        return float(_driver().churn(live_blocks))

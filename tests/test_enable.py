@@ -12,6 +12,7 @@ import torch_pool
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 PRETEND = "import torch, torch_pool; torch.cuda.device_count = lambda: 1\n"
+SHOW_SETTINGS = "torch_pool._extension.native().configure = print\n"
 
 cuda_build = pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of PyTorch")
 
@@ -65,23 +66,22 @@ print(torch.cuda.get_allocator_backend(), torch.cuda.is_initialized(), held)
 
 
 @cuda_build
-def test_arguments_override_the_variable_and_later_calls_add_up():
+def test_arguments_override_the_variable_and_later_calls_change_only_what_they_name():
     code = """
 import os
 os.environ["TORCH_POOL"] = "slack=1%,page_size=2MiB"
 torch_pool.enable(slack="2%")
 torch_pool.enable(fences=False)
-print(torch_pool._enable._settings)
 """
-    expected = {"slack": 0.02, "page_size": 2 << 20, "fences": False}
-    assert python(PRETEND + code, env=NO_GPU).stdout == f"{expected}\n"
+    first = {"fences": True, "slack": 0.02, "page_size": 2 << 20}
+    assert python(PRETEND + SHOW_SETTINGS + code).stdout == f"{first}\n{{'fences': False}}\n"
 
 
 @cuda_build
 def test_the_nccl_registration_hook_turns_paging_off():
-    code = "torch_pool.enable(); print(torch_pool._enable._settings)"
+    code = SHOW_SETTINGS + "torch_pool.enable()"
     result = python(PRETEND + code, env={"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "1"})
-    assert result.stdout == "{'virtual_memory': False}\n"
+    assert result.stdout == "{'fences': True, 'virtual_memory': False}\n"
     assert "registered pages cannot move" in result.stderr
 
 
@@ -91,7 +91,8 @@ def test_no_virtual_of_this_release_is_left_to_the_stock_class():
     headers = ["c10/cuda/CUDACachingAllocator.h", "c10/core/CachingDeviceAllocator.h"]
     text = re.sub("//.*", "", "".join((include / name).read_text() for name in headers))
     virtuals = set(re.findall(r"virtual\s[^(~]*?(\w+)\(", text))
-    ours = set(re.findall(r"(\w+)\([^;{]*?override", (ROOT / "csrc/torch/allocator.h").read_text()))
+    adapter = re.sub("(#|//).*", "", (ROOT / "csrc/torch/allocator.h").read_text())
+    ours = set(re.findall(r"(\w+)\([^;{]*?override", adapter))
     assert len(virtuals) > 40
     # The first belongs to another class, and the second asks the driver.
     assert virtuals - ours == {"Execute", "getMemoryInfo"}

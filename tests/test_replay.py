@@ -44,6 +44,8 @@ def test_capacity_and_settings_apply(replay):
     assert short["error"].startswith("CUDA out of memory.")
     assert replay(TRACE, "--set", "slack=0", "--set", "page_size=1g")["pages"]["created"] == 16
     assert "did you mean 'slack'" in replay(TRACE, "--set", "slak=0")
+    assert not replay(TRACE, "--set", "budget=15g")["fits"]
+    assert "no meaning in a replay" in replay(TRACE, "--set", "reserve=1g")
     assert "unknown unit" in replay(TRACE, "--capacity", "16 gigs")
 
 
@@ -60,9 +62,10 @@ def test_lagging_streams_keep_their_memory(replay):
         lzma.compress(TRACE.encode()),
         gzip.compress(TRACE.encode()),
         TRACE.replace("\n", "\r\n").encode("utf-8-sig"),
+        TRACE.replace("\n", "\r"),
         "# a job\n\n" + TRACE.replace(" ", "\t ").replace("s\n", "s  # step\n").rstrip(),
     ],
-    ids=["xz", "gzip", "windows", "edited"],
+    ids=["xz", "gzip", "windows", "carriage returns", "edited"],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(replay, saved):
     assert replay(saved) == replay(TRACE)

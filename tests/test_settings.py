@@ -5,9 +5,8 @@ from torch_pool._settings import (
     parse_assignments,
     parse_settings,
     settings_from_environment,
-    to_native,
 )
-from torch_pool._sizes import Size, parse_share, parse_size
+from torch_pool._sizes import Size, parse_duration, parse_share, parse_size
 
 
 @pytest.mark.parametrize(
@@ -60,13 +59,18 @@ def test_shares():
         parse_share("1GiB")
 
 
+@pytest.mark.parametrize(
+    ("typed", "seconds"), [(90, 90), ("1.5 s", 1.5), ("500ms", 0.5), ("2min", 120), ("inf", 1e999)]
+)
+def test_durations(typed, seconds):
+    assert parse_duration(typed) == seconds
+
+
 def test_text_and_arguments_give_the_same_settings():
     typed = parse_assignments([" slack = 1%, page_size=2MiB,", "max_pending=10%,fences=off"])
     given = {"slack": 0.01, "page_size": 2 * MIB, "max_pending": "10%", "fences": False}
     assert typed == parse_settings(given)
     assert typed["max_pending"] == Size(share=0.1)
-    native = to_native(typed)
-    assert (native.slack, native.page_size, native.fences) == (0.01, 2 * MIB, False)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +82,8 @@ def test_text_and_arguments_give_the_same_settings():
         ("page_size=2MB", "page_size: .* multiple of 2MiB"),
         ("page_size=0", "multiple of 2MiB"),
         ("page_size=5%", "multiple of 2MiB"),
+        ("on_oom=wait", "did you mean"),
+        ("oom_timeout=3days", "use ms, s, min or h"),
         ("fences=maybe", "neither on nor off"),
     ],
 )

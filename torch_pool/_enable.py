@@ -1,5 +1,6 @@
 """Installing the allocator."""
 
+import functools
 import os
 import threading
 import warnings
@@ -15,12 +16,12 @@ _TOO_LATE = (
 )
 
 _lock = threading.RLock()
-_settings: dict[str, object] | None = None  # None until the allocator is installed.
+_enabled = False
 
 
 def is_enabled() -> bool:
     """Whether torch_pool is this process's CUDA allocator."""
-    return _settings is not None
+    return _enabled
 
 
 def require_enabled() -> None:
@@ -33,14 +34,14 @@ def require_enabled() -> None:
 def enable(**settings: object) -> None:
     """Make torch_pool the CUDA allocator of this process. Call it before anything uses CUDA.
 
-    The settings are `page_size`, `slack`, `max_pending`, `fences` and `virtual_memory`. They
-    override those in TORCH_POOL. A later call changes the settings that it names, and no others.
+    docs/settings.md lists the settings. They override those in TORCH_POOL, and apply to every
+    device. A later call changes the settings that it names, and no others.
 
     Raises:
         ValueError: for an unknown setting or a bad value.
         RuntimeError: without a GPU, or if CUDA is in use already.
     """
-    global _settings
+    global _enabled
     given = parse_settings(settings)
     # This imports torch, whose entry point may come back here, so the lock is taken afterwards.
     if not is_enabled() and (reason := missing_cuda()):
@@ -50,13 +51,11 @@ def enable(**settings: object) -> None:
             " `torch-pool replay gpt2_fixed --simulate`."
         )
     with _lock:
-        if _settings is None:
-            chosen = (settings_from_environment() or {}) | given
+        if not _enabled:
+            given = {"fences": True} | (settings_from_environment() or {}) | given
             _install()
-        else:
-            chosen = _settings | given
-        _settings = chosen | _forced_settings()
-        native().configure(to_native(_settings))
+            _enabled = True
+        native().configure(to_native(given | _forced_settings()))
 
 
 def enable_from_environment() -> None:
@@ -64,9 +63,14 @@ def enable_from_environment() -> None:
     if is_enabled() or settings_from_environment() is None:
         return
     if reason := missing_cuda():
-        warnings.warn(f"TORCH_POOL is set, but has no effect: {reason}.", stacklevel=1)
+        _warn_once(f"TORCH_POOL is set, but has no effect: {reason}.")
     else:
         enable()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
 
 
 def _install() -> None:
@@ -93,9 +97,8 @@ def _forced_settings() -> dict[str, object]:
     variable = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
     if os.environ.get(variable, "").lower() not in ("1", "y", "yes", "t", "true"):
         return {}
-    warnings.warn(
+    _warn_once(
         f"{variable} registers every segment with NCCL, and registered pages cannot move, so"
-        " torch_pool uses plain cudaMalloc segments. Unset it to get the page pool.",
-        stacklevel=1,
+        " torch_pool uses plain cudaMalloc segments. Unset it to get the page pool."
     )
     return {"virtual_memory": False}

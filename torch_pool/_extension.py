@@ -1,5 +1,6 @@
 """Loading the native module that matches the installed PyTorch."""
 
+import atexit
 import ctypes
 import functools
 import importlib.util
@@ -26,7 +27,10 @@ def _load_once() -> ModuleType:
     binary = _build.existing_binary()
     if binary is None or not _loads(binary):
         binary = _build.cached_binary(works=_loads)
-    return _load(binary)
+    module = _load(binary)
+    if hasattr(module, "shut_down"):
+        atexit.register(module.shut_down)
+    return module
 
 
 def _loads(binary: Path) -> bool:

@@ -55,13 +55,15 @@ def replay(
     """Replay a trace on a pool of its own. Returns what `--json` prints, and the statistics."""
     if not simulate and (reason := missing_cuda()):
         raise ValueError(f"{reason}. Add --simulate to replay without a GPU.")
-    trace, chosen = _load(name), to_native(settings or {})
+    chosen = dict(settings or {})
+    if unusable := sorted(chosen.keys() & {"reserve", "on_oom", "oom_timeout"}):
+        raise ValueError(f"{unusable[0]} has no meaning in a replay")
+    trace = _load(name)
     if simulate:
         size = capacity.of(_SIMULATED_CAPACITY) if capacity else _SIMULATED_CAPACITY
-        result = native().simulate(trace, size, chosen, lag)
+        result = native().simulate(trace, size, to_native(chosen), lag)
     else:
-        limit = capacity.of(native().capacity(0)) if capacity else None
-        result = native().replay(trace, 0, chosen, limit)
+        result = native().replay(trace, 0, to_native({"budget": capacity} | chosen))
     stats = Stats(device=0, **result.stats)
     pages = {kind: getattr(stats, f"pages_{kind}") for kind in (*_PAGE_COSTS, "moved")}
     report = {

@@ -3,14 +3,14 @@
 import difflib
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 from torch_pool._extension import native
-from torch_pool._sizes import GIB, MIB, Size, parse_share, parse_size
+from torch_pool._sizes import GIB, MIB, Size, parse_duration, parse_share, parse_size
 
 _SWITCHES = dict.fromkeys(("1", "on", "true", "yes"), True) | dict.fromkeys(
     ("0", "off", "false", "no"), False
 )
+_POLICIES = ("fail", "retry_after_free", "wait_and_retry", "checkpoint_and_fail")
 
 
 def _word(value: object) -> str:
@@ -36,6 +36,17 @@ def _parse_cap(value: object) -> Size | None:
     return None if _word(value) in ("off", "none") else parse_size(value)
 
 
+def _parse_headroom(value: object) -> Size | None:
+    return None if _word(value) == "auto" else _parse_cap(value) or Size()
+
+
+def _parse_policy(value: object) -> str:
+    if _word(value) not in _POLICIES:
+        (nearest,) = difflib.get_close_matches(_word(value), _POLICIES, n=1, cutoff=0)
+        raise ValueError(f"{value!r} is not one of {', '.join(_POLICIES)}; did you mean {nearest}?")
+    return _word(value)
+
+
 # The defaults are in csrc/pool/settings.h, and docs/settings.md explains each.
 _PARSERS: dict[str, Callable[[object], object]] = {
     "page_size": _parse_page_size,
@@ -43,6 +54,11 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "max_pending": _parse_cap,
     "fences": _parse_switch,
     "virtual_memory": _parse_switch,
+    "reserve": _parse_cap,
+    "budget": _parse_cap,
+    "headroom": _parse_headroom,
+    "on_oom": _parse_policy,
+    "oom_timeout": parse_duration,
 }
 
 
@@ -86,9 +102,11 @@ def settings_from_environment() -> dict[str, object] | None:
         raise ValueError(f"TORCH_POOL: {error}") from None
 
 
-def to_native(settings: Mapping[str, object]) -> Any:
-    result = native().Settings()
+def to_native(settings: Mapping[str, object]) -> dict[str, object]:
+    result = dict(settings)
     for name, value in settings.items():
-        is_size = isinstance(value, Size)
-        setattr(result, name, native().Quantity(**vars(value)) if is_size else value)
+        if isinstance(value, Size):
+            result[name] = native().Quantity(value.bytes, value.share)
+        elif name == "on_oom":
+            result[name] = getattr(native().OomPolicy, str(value))
     return result

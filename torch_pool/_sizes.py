@@ -1,4 +1,4 @@
-"""Sizes and shares as people type and read them."""
+"""Sizes, shares and durations as people type and read them."""
 
 import math
 import numbers
@@ -17,6 +17,7 @@ _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
+_TIME_UNITS = {"": 1, "s": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,16 @@ def parse_share(value: object) -> float:
     if number > 100:
         raise ValueError(f"{value!r} is more than 100%")
     return float(number / 100 if unit == "%" else number)
+
+
+def parse_duration(value: object) -> float:
+    """Read `90`, `90s`, `500ms`, `2min` or `inf` as seconds."""
+    if str(value).strip().lower() == "inf":
+        return math.inf
+    number, unit = _split(value, "30s or 2min")
+    if unit not in _TIME_UNITS:
+        raise ValueError(f"{value!r} has an unknown unit; use ms, s, min or h")
+    return float(number) * _TIME_UNITS[unit] if number < _LARGEST else math.inf
 
 
 def format_size(size: int) -> str:

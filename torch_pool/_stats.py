@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from torch_pool._devices import DeviceLike, SimulatedDevice, index_of, resolve
 from torch_pool._enable import require_enabled
 from torch_pool._extension import native
 from torch_pool._sizes import format_size
-
-if TYPE_CHECKING:
-    import torch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,17 +33,20 @@ class Stats:
     host_waits: int
 
 
-def stats(device: int | str | torch.device | None = None) -> Stats:
+def stats(device: DeviceLike = None) -> Stats:
     """The statistics of a device's pool: by default, the current device's."""
+    if isinstance(device, SimulatedDevice):
+        return Stats(device=0, **resolve(device).core.stats())
     require_enabled()
-    index = _index_of(device)
+    index = index_of(device)
     return Stats(device=index, **native().stats(index))
 
 
-def summary(device: int | str | torch.device | None = None) -> str:
+def summary(device: DeviceLike = None) -> str:
     """The same statistics as a table to print."""
     current = stats(device)
-    return f"torch_pool on GPU {current.device}\n{format_stats(current)}"
+    where = resolve(device) if isinstance(device, SimulatedDevice) else f"GPU {current.device}"
+    return f"torch_pool on {where}\n{format_stats(current)}"
 
 
 def format_stats(s: Stats) -> str:
@@ -69,20 +69,3 @@ def format_stats(s: Stats) -> str:
             f" {s.host_waits:,} on the host",
         ]
     )
-
-
-def _index_of(device: int | str | torch.device | None) -> int:
-    import torch
-
-    if not isinstance(device, int):
-        parsed = torch.device("cuda" if device is None else device)
-        if parsed.type != "cuda":
-            raise ValueError(f"torch_pool manages CUDA devices, not {parsed}")
-        index: int | None = parsed.index
-        if index is None:
-            started = torch.cuda.is_initialized()
-            return torch.cuda.current_device() if started else 0
-        device = index
-    if not 0 <= device < torch.cuda.device_count():
-        raise ValueError(f"there is no GPU {device}: this process sees {torch.cuda.device_count()}")
-    return device

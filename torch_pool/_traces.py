@@ -1,6 +1,7 @@
 """Finding and reading trace files."""
 
 import gzip
+import io
 import lzma
 import zlib
 from collections.abc import Callable
@@ -31,4 +32,4 @@ def read_trace(name: str) -> str:
         raise ValueError(f"cannot be read: {error}") from error
     if len(data) > _LARGEST:
         raise ValueError(f"holds more than {format_size(_LARGEST)} of text")
-    return data.decode("utf-8-sig", errors="replace")
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace").read()

@@ -38,6 +38,14 @@ class AddressTable {
     return found;
   }
 
+  /// In no particular order.
+  template <typename Visit>
+  void for_each(const Visit& visit) const {
+    for (const Slot& slot : slots_) {
+      if (slot.record != nullptr) visit(*slot.record);
+    }
+  }
+
   [[nodiscard]] std::size_t size() const { return count_; }
 
  private:

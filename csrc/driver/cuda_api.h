@@ -14,6 +14,7 @@ namespace torch_pool {
   X(cuCtxSynchronize)               \
   X(cuDeviceGet)                    \
   X(cuDeviceGetAttribute)           \
+  X(cuDeviceGetPCIBusId)            \
   X(cuDevicePrimaryCtxRetain)       \
   X(cuDeviceTotalMem)               \
   X(cuDriverGetVersion)             \

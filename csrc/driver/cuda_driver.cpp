@@ -1,6 +1,7 @@
 #include "driver/cuda_driver.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <mutex>
@@ -8,6 +9,7 @@
 
 #include "base/errors.h"
 #include "driver/cuda_api.h"
+#include "driver/cuda_nvml.h"
 
 // Calls the driver, and throws an error that names the call if it fails.
 #define TP_CUDA(call, ...) api_.check(api_.call(__VA_ARGS__), #call)
@@ -50,6 +52,12 @@ class CudaDriver final : public Driver {
     Bytes total = 0;
     TP_CUDA(cuMemGetInfo, &free, &total);
     return free;
+  }
+
+  std::optional<Bytes> process_memory() override {
+    std::array<char, 32> bus{};
+    TP_CUDA(cuDeviceGetPCIBusId, bus.data(), bus.size() - 1, device_);
+    return nvml_process_memory(bus.data());
   }
 
   std::optional<Address> reserve_addresses(Bytes size) override {

@@ -34,6 +34,8 @@ class Driver {
 
   [[nodiscard]] virtual const DeviceTraits& traits() const = 0;
   [[nodiscard]] virtual Bytes free_memory() = 0;
+  /// All that this process has on the device, CUDA's own memory too, where that can be known.
+  [[nodiscard]] virtual std::optional<Bytes> process_memory() = 0;
 
   /// Empty when the process has too few addresses left.
   [[nodiscard]] virtual std::optional<Address> reserve_addresses(Bytes size) = 0;

@@ -48,9 +48,16 @@ bool SimDriver::end_capture(Stream stream) {
   return capturing_.erase(stream) == 1 && !capture_spoiled_;
 }
 
-void SimDriver::set_neighbour(Bytes size) {
+bool SimDriver::set_neighbour(Bytes size) {
   const Lock lock(machine_->mutex);
+  if (size > neighbour_ + available()) return false;
   neighbour_ = size;
+  return true;
+}
+
+Bytes SimDriver::neighbour() const {
+  const Lock lock(machine_->mutex);
+  return neighbour_;
 }
 
 void SimDriver::set_saboteur(Saboteur saboteur) {

@@ -45,8 +45,9 @@ class SimDriver final : public Driver {
   /// False if the capture was destroyed, or an event was queried during it.
   [[nodiscard]] bool end_capture(Stream stream);
 
-  /// Another process now holds this much of the device.
-  void set_neighbour(Bytes size);
+  /// Another process tries to hold this much of the device in all. False if too little is free.
+  bool set_neighbour(Bytes size);
+  [[nodiscard]] Bytes neighbour() const;
   void set_saboteur(Saboteur saboteur);
 
   [[nodiscard]] Bytes used() const;
@@ -55,6 +56,7 @@ class SimDriver final : public Driver {
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
   Bytes free_memory() override;
+  std::optional<Bytes> process_memory() override { return used(); }
   std::optional<Address> reserve_addresses(Bytes size) override;
   void free_addresses(Range range) override;
   std::optional<PageHandle> create_page(Bytes size) override;

@@ -1,31 +1,91 @@
 #include "pool/out_of_memory.h"
 
-#include <sstream>
-
 namespace torch_pool {
 namespace {
 
 constexpr Bytes kExbibyte = Bytes{1} << 60U;
 
-std::string describe(const Shortage& s) {
-  std::ostringstream text;
-  text << "CUDA out of memory. Tried to allocate ";
-  if (s.requested >= kExbibyte) return text.str() + "more than 1EB memory.";
-  text << format_size(s.requested) << ". GPU " << s.device << " has a total capacity of "
-       << format_size(s.capacity) << " of which " << format_size(s.device_free) << " is free. ";
-  if (s.limit != kUnlimited) text << format_size(s.limit) << " allowed; ";
-  text << "torch_pool holds " << format_size(s.held) << ": " << format_size(s.live) << " live, "
-       << format_size(s.pending) << " waiting on streams, " << format_size(s.private_free)
-       << " kept for CUDA graphs and private pools, and "
-       << format_size(surplus(s.held, s.live + s.pending + s.private_free)) << " free. "
-       << format_size(surplus(s.capacity, s.device_free + s.held))
-       << " is used outside the pool, by CUDA itself, other libraries or other processes.";
-  if (s.lacks_addresses) text << " The process is short of addresses; raise `ulimit -v`.";
-  if (s.capturing) {
-    text << " Memory in recent use cannot be reclaimed during a graph capture; call"
-            " torch.cuda.empty_cache() before capturing.";
+Bytes stranded(const Shortage& s) { return surplus(s.held, s.used() + s.private_free + s.idle); }
+Bytes outside(const Shortage& s) { return surplus(s.capacity, s.device_free + s.held); }
+
+/// What other processes hold. Empty if that is unknown, or NVML meant another process's number.
+std::optional<Bytes> neighbours(const Shortage& s) {
+  if (!s.in_process || *s.in_process < s.held) return std::nullopt;
+  return surplus(outside(s), *s.in_process - s.held);
+}
+
+std::string inside_the_pool(const Shortage& s) {
+  std::string text = "torch_pool holds " + format_size(s.held) + ": " + format_size(s.live) +
+                     " live, " + format_size(s.pending) + " waiting on streams, " +
+                     format_size(s.private_free) + " kept for CUDA graphs and private pools, " +
+                     format_size(stranded(s)) + " stranded in partly used pages, and " +
+                     format_size(s.idle) + " idle. ";
+  if (s.reserved > 0) text += "Of that, " + format_size(s.reserved) + " is reserved. ";
+  return text;
+}
+
+std::string outside_the_pool(const Shortage& s) {
+  const std::string total = format_size(outside(s)) + " is used outside the pool";
+  const std::optional<Bytes> others = neighbours(s);
+  if (!others) return total + ", by CUDA itself, other libraries or other processes. ";
+  return total + ": " + format_size(outside(s) - *others) +
+         " by this process's CUDA context and libraries, and " + format_size(*others) +
+         " by other processes and the driver. ";
+}
+
+std::string largest_blocks(const Shortage& s) {
+  std::string list;
+  for (const Bytes size : s.largest) {
+    if (size > 0) list += (list.empty() ? "" : ", ") + format_size(size);
   }
-  return text.str();
+  return list.empty() ? "" : "Largest live blocks: " + list + ". ";
+}
+
+std::string remedy(const Shortage& s) {
+  if (s.reserving) {
+    if (s.is_over_budget()) return "Reserve less, or raise the budget.";
+    return s.could_ever_fit() ? "Reserve less, or pass timeout= to wait." : "Reserve less.";
+  }
+  if (s.requested > s.capacity) return "The request is larger than the device; check its shape.";
+  if (s.lacks_addresses) return "The process is short of addresses; raise `ulimit -v`.";
+  const Bytes reach = std::min(s.limit, s.held + s.device_free);
+  const Bytes missing = surplus(s.live + s.requested, reach);
+  // Whether the request would fit if `more` were as good as free.
+  const auto helps = [&](Bytes more, Bytes still_unusable) {
+    return more > 0 && s.live + s.requested + still_unusable <= reach;
+  };
+  if (s.capturing && helps(s.idle + s.pending, s.private_free + stranded(s))) {
+    return "Memory in recent use cannot be reclaimed during a graph capture; call"
+           " torch.cuda.empty_cache() before capturing.";
+  }
+  if (s.reserved > 0 && helps(s.idle, s.private_free + stranded(s))) {
+    return "Reserved pages cannot become plain segments; reserve less.";
+  }
+  if (helps(s.private_free, stranded(s))) {
+    return "Delete the CUDA graphs and MemPools that you no longer need, or let graphs share a "
+           "pool.";
+  }
+  if (helps(stranded(s), s.private_free)) return "Set page_size=2MiB, which strands less.";
+  if (s.is_over_budget() && s.live + s.requested <= s.held + s.device_free) {
+    return "The device has room: raise the budget or the memory fraction.";
+  }
+  // A context and its libraries seldom take this much, so the rest is likely a neighbour's.
+  if (!s.is_over_budget() && neighbours(s).value_or(outside(s)) >= missing + (s.capacity / 50)) {
+    return "Other users of the device hold what is missing: take it first with the setting"
+           " reserve=SIZE, or wait for it with on_oom=wait_and_retry.";
+  }
+  return "The job needs more than there is: use a smaller batch, or gradient checkpointing.";
+}
+
+std::string describe(const Shortage& s) {
+  const std::string opening =
+      std::string("CUDA out of memory. Tried to ") + (s.reserving ? "reserve " : "allocate ");
+  if (s.requested >= kExbibyte) return opening + "more than 1EB memory.";
+  return opening + format_size(s.requested) + ". GPU " + std::to_string(s.device) +
+         " has a total capacity of " + format_size(s.capacity) + " of which " +
+         format_size(s.device_free) + " is free. " +
+         (s.limit != kUnlimited ? format_size(s.limit) + " allowed by the budget. " : "") +
+         inside_the_pool(s) + outside_the_pool(s) + largest_blocks(s) + remedy(s);
 }
 
 }  // namespace

@@ -1,23 +1,56 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <optional>
+
 #include "base/errors.h"
 #include "base/units.h"
 
 namespace torch_pool {
 
-/// Where a device's memory was when a request could not be met.
-struct Shortage {
+/// Where a device's memory is at one moment.
+struct Account {
   int device = 0;
-  Bytes requested = 0;
   Bytes capacity = 0;
   Bytes device_free = 0;
-  Bytes limit = kUnlimited;
+  Bytes limit = kUnlimited;  ///< The budget.
+  Bytes reserved = 0;
+  Bytes headroom = 0;
   Bytes held = 0;
   Bytes live = 0;
   Bytes pending = 0;
   Bytes private_free = 0;  ///< Free, but kept for graphs and other private pools.
+
+  [[nodiscard]] Bytes used() const { return live + pending; }
+  /// The most that the pool could hold on an empty device.
+  [[nodiscard]] Bytes most() const { return std::min(limit, capacity); }
+  /// The most that tensors could use as things stand.
+  [[nodiscard]] Bytes within_reach() const {
+    return surplus(std::min(limit, held + device_free), private_free);
+  }
+};
+
+/// A request that could not be met.
+struct Shortage : Account {
+  Bytes requested = 0;
+  bool reserving = false;
   bool lacks_addresses = false;
   bool capturing = false;
+
+  // Only in the error itself.
+  Bytes idle = 0;
+  std::optional<Bytes> in_process{};
+  std::array<Bytes, 3> largest{};
+
+  /// Whether the budget, and not the device, is what ran out first.
+  [[nodiscard]] bool is_over_budget() const {
+    return limit != kUnlimited && (limit <= held + device_free || wanted() > limit);
+  }
+  [[nodiscard]] bool could_ever_fit() const { return wanted() <= most(); }
+
+ private:
+  [[nodiscard]] Bytes wanted() const { return reserving ? reserved + requested : requested; }
 };
 
 /// Its message opens with PyTorch's own words, which accelerate and Lightning match.

@@ -17,20 +17,7 @@ Pool::Pool(std::shared_ptr<Driver> driver, const Settings& settings, Hooks hooks
       pages_(*driver_, stats_.activity),
       hooks_(std::move(hooks)) {
   main_ = spaces_.emplace(kMainPool, std::make_shared<Space>(kMainPool)).first->second.get();
-  configure(settings);
-}
-
-void Pool::configure(const Settings& settings) {
-  const Lock lock(mutex_);
-  settings_ = settings;
-  slack_ = {};
-  paging_ = settings.virtual_memory && !paging_broken_;
-  timeline_.allow_fences(settings.fences);
-}
-
-void Pool::set_limit(Bytes limit) {
-  const Lock lock(mutex_);
-  limit_ = limit;
+  apply(settings);
 }
 
 inline Area& Pool::area_for(const Request& request, Bytes size) {
@@ -86,6 +73,10 @@ Receipt Pool::hand_out(Block& block, Bytes requested, const Origin* origin) {
   stats_.active_blocks.add(kind, 1);
   stats_.active_bytes.add(kind, size);
   stats_.requested_bytes.add(kind, requested);
+  recent_peak_ = std::max(recent_peak_, stats_.live_bytes.all.current);
+  if (stats_.active_bytes.all.current >= band_.high) [[unlikely]] {
+    band_ = watcher_(stats_.active_bytes.all.current);
+  }
   if (history_.is_active()) [[unlikely]] {
     if (origin != nullptr && origin->stack) notes_of(block).stack = origin->stack;
     log(Action::allocate, block, origin);
@@ -98,7 +89,11 @@ std::optional<Receipt> Pool::free(Address address, const Origin* origin) {
   Block* block = live_.extract(address);
   if (block == nullptr) return std::nullopt;
   const Range range = block->range();
+  const Lane* lane = block->lane;
   retire(*block, origin);
+  if (owed_ > 0) [[unlikely]] {
+    start_repaying(lane->stream);
+  }
   return Receipt{range, stats_.live_bytes.all.current, stats_.held_bytes.all.current};
 }
 
@@ -143,6 +138,9 @@ void Pool::make_free(Block& block) {
   stats_.active_bytes.remove(area.size_class, block.size);
   stats_.requested_bytes.remove(area.size_class, block.requested);
   area.give_back(block);
+  if (stats_.active_bytes.all.current < band_.low) [[unlikely]] {
+    band_ = watcher_(stats_.active_bytes.all.current);
+  }
 }
 
 bool Pool::record_stream(Address address, Driver& device, Stream stream) {

@@ -39,11 +39,29 @@ struct Receipt {
   Bytes held = 0;
 };
 
+/// Tries to make room. True if the request is worth trying again.
+using Remedy = std::function<bool(const Shortage&)>;
+
 /// Foreign code. It runs without the pool's lock, and may call the pool.
 struct Hooks {
   std::function<void(const std::string&)> warn{};
   /// Frees the blocks that other processes have let go of.
   std::function<void()> collect_shared{};
+  /// Runs on the first miss after `prepare_on_next_miss`, and on later ones until it succeeds.
+  std::function<void()> prepare{};
+  /// Called when a request cannot be met. Its result is asked for remedies until it says no.
+  std::function<Remedy()> recover{};
+
+  // These two run under the lock, so they must be brief and leave the pool alone.
+  std::function<void(const Shortage&)> failed{};
+  /// Asks for `repay_headroom` to be called soon.
+  std::function<void()> owes_headroom{};
+};
+
+/// The bytes in use from `low` up to, but not including, `high`.
+struct Band {
+  Bytes low = 0;
+  Bytes high = kUnlimited;
 };
 
 /// The layout of a private pool, to return to later.
@@ -83,9 +101,6 @@ class Pool {
   ~Pool();
 
   [[nodiscard]] Driver& driver() const { return *driver_; }
-  void configure(const Settings& settings);
-  /// Caps the bytes held.
-  void set_limit(Bytes limit);
 
   // Hits: pool.cpp
 
@@ -97,6 +112,20 @@ class Pool {
   std::optional<Receipt> free(Address address, const Origin* origin = nullptr);
   /// Notes that a stream of `device` uses a block too. False unless the block is live here.
   bool record_stream(Address address, Driver& device, Stream stream);
+
+  // Settings, the budget, reservations and headroom: pool_limits.cpp
+
+  [[nodiscard]] Settings settings();
+  /// Changes some settings, and gives back idle memory that a lower budget leaves no room for.
+  /// Throws `Error` for a budget below what is reserved. `change` runs under the lock.
+  void configure(const std::function<void(Settings&)>& change, const Caller& caller = {});
+  void prepare_on_next_miss();
+  /// Raises the floor on the bytes held, all at once or not at all. Throws `OutOfMemory`.
+  void reserve(Bytes size, const Caller& caller = {});
+  /// Lowers the floor. The memory goes back at the next trim.
+  void unreserve(Bytes size);
+  /// Releases borrowed headroom that is idle by now. True if more may be, once a fence passes.
+  bool repay_headroom();
 
   // Giving memory back: pool_trim.cpp
 
@@ -141,6 +170,13 @@ class Pool {
   [[nodiscard]] Stats stats();
   /// Takes back finished frees and measures stranded bytes first.
   [[nodiscard]] Stats survey();
+  /// Where the device's memory is.
+  [[nodiscard]] Account account();
+  /// The most bytes that were live since the last call, and the bytes live now.
+  [[nodiscard]] std::pair<Bytes, Bytes> take_recent_peak();
+  /// Calls `watcher` under the lock with the bytes live or pending: now, and whenever they leave
+  /// the band that it last returned. An empty function stops that.
+  void watch(std::function<Band(Bytes)> watcher);
   void reset_peaks();
   void reset_totals();
   /// The largest request that `stream` could be given without any wait.
@@ -187,6 +223,7 @@ class Pool {
 
   // Misses, and what to do at the limit: pool_miss.cpp
   [[nodiscard]] Block& serve_miss(Lock& lock, Area& area, Bytes size, const Caller& caller);
+  [[nodiscard]] Block* with_fallback(Miss& miss, Block* (Pool::*serve_with)(Miss&));
   [[nodiscard]] Block* serve(Miss& miss);
   [[nodiscard]] Block* serve_at_limit(Miss& miss);
   [[nodiscard]] Block* serve_behind_waits(Miss& miss);
@@ -196,10 +233,20 @@ class Pool {
   void collect_pending(Need need);
   Bytes wait_for_oldest_pending(const Miss& miss, Need need);
   [[nodiscard]] Reach reach_of(const Miss& miss) const;
+  [[noreturn]] void fail(Bytes size, const Caller& caller);
+
+  // pool_limits.cpp
+  void apply(const Settings& settings);
+  void shrink_to_limit(Lock& lock, const Caller& caller);
+  [[nodiscard]] Block* add_reserved(Miss& miss);
+  [[nodiscard]] Bytes reservable_bytes() const;
   [[nodiscard]] Bytes addresses_left() const;
   [[nodiscard]] Bytes room();
   [[nodiscard]] Bytes room_under_limit() const;
-  [[noreturn]] void fail(Bytes size, const Caller& caller);
+  [[nodiscard]] Bytes room_for(const Miss& miss, Bytes wanted);
+  void note_growth(const Miss& miss, Bytes size);
+  void start_repaying(Stream stream);
+  void release_owed_pages();
 
   // Getting memory: pool_growth.cpp
   [[nodiscard]] Block* try_serve(Miss& miss);
@@ -219,7 +266,7 @@ class Pool {
   [[nodiscard]] bool has_memory_to_reclaim(const PoolId& only) const;
   bool drain(Lock& lock, Stream asking, Need need);
   void release_idle(Lock& lock, const Caller& caller, const PoolId& only, Need need);
-  void release_pages(Area& area, const Caller& caller);
+  void release_pages(const PoolId& only, Bytes most, const Caller& caller);
   void release_segments(Lock& lock, const Caller& caller, const PoolId& only, Need need);
   void release_addresses(Area& area);
   [[nodiscard]] std::vector<std::shared_ptr<Space>> take_empty_pools();
@@ -231,6 +278,9 @@ class Pool {
 
   // pool_inspect.cpp
   [[nodiscard]] Bytes idle_bytes(const Area& area) const;
+  [[nodiscard]] Account take_account();
+  [[nodiscard]] Shortage shortage_of(Bytes requested);
+  void add_details(Shortage& shortage);
   void sample_stranded();
   void sample_splits();
 
@@ -241,6 +291,9 @@ class Pool {
   bool paging_ = false;
   AddressTable<Block> live_;
   Stats stats_;
+  Bytes recent_peak_ = 0;
+  Band band_;
+  Bytes owed_ = 0;  ///< Headroom that tensors have borrowed.
   History history_;
   Routes routes_;
   std::shared_ptr<CaptureGate> gate_ = std::make_shared<CaptureGate>();
@@ -252,11 +305,16 @@ class Pool {
   Slack slack_;
   Settings settings_;
   Hooks hooks_;
+  std::function<Band(Bytes)> watcher_;
   Bytes limit_ = kUnlimited;
+  Bytes floor_ = 0;
+  Bytes headroom_ = 0;
+  Bytes credit_ = 0;  ///< May be created without asking the device how much is free.
   Bytes addresses_reserved_ = 0;
   Bytes segments_on_order_ = 0;
   std::uint64_t segments_made_ = 0;
   std::uint64_t shares_ = 0;
+  bool wants_preparing_ = false;
   bool paging_proven_ = false;
   bool paging_broken_ = false;
 };

@@ -10,9 +10,6 @@ namespace {
 constexpr Bytes kLargestPage = 8 * kMiB;
 constexpr Bytes kPagesPerRequest = 4;
 
-/// From this size on, asking how much is free costs little beside creating pages in vain.
-constexpr Bytes kWorthAskingFor = kGiB;
-
 /// The addresses to reserve at once. Runs cannot cross from one range to the next, so the busiest
 /// heap gets a long one; but there may be thousands of graphs, and little room under `ulimit -v`.
 Bytes range_size(const Area& area, Bytes capacity, Bytes addresses_left) {
@@ -61,7 +58,7 @@ bool Pool::join_across_streams(const Reach& reach) {
 
 Block* Pool::add_segment(Miss& miss) {
   const Bytes size = miss.at_limit ? round_up(miss.size, 2 * kMiB) : segment_size(miss.size);
-  if (size > room_under_limit()) return nullptr;
+  if (size > (miss.space->source ? room_under_limit() : room_for(miss, size))) return nullptr;
   std::optional<Address> start;
   if (const std::shared_ptr<SegmentSource> source = miss.space->source) {
     segments_on_order_ += size;
@@ -77,6 +74,7 @@ Block* Pool::add_segment(Miss& miss) {
     start = driver_->allocate_segment(size);
   }
   if (!start) return nullptr;
+  note_growth(miss, size);
   ++stats_.activity.segments_allocated;
   miss.area->segment_serials[*start] = static_cast<std::int32_t>(++segments_made_ % INT32_MAX);
   stats_.segments.add(miss.area->size_class, 1);
@@ -121,6 +119,7 @@ Block* Pool::carry_out(const BackingPlan& plan, const Run& run, const Miss& miss
   timeline_.order_after(miss.caller.stream, miss.will_wait_for);
   if (!pages_.place(plan.placements)) return nullptr;
   paging_proven_ = true;
+  note_growth(miss, plan.created);
 
   Area& area = *miss.area;
   Epoch epoch = 0;
@@ -164,7 +163,7 @@ PlanLimits Pool::limits_for(const Miss& miss) {
   }
   const bool any_size = miss.at_limit || miss.area->size_class == SizeClass::large;
   limits.largest_moved = any_size ? kUnlimited : limits.page;
-  limits.room = miss.at_limit || miss.size >= kWorthAskingFor ? room() : room_under_limit();
+  limits.room = room_for(miss, miss.size + limits.page);
   limits.allowance = miss.at_limit ? 0 : allowance_for(miss);
   return limits;
 }

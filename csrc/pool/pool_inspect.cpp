@@ -19,6 +19,59 @@ Stats Pool::survey() {
   return stats_;
 }
 
+Account Pool::account() {
+  const Lock lock(mutex_);
+  return take_account();
+}
+
+Account Pool::take_account() {
+  Account account{traits_.ordinal, traits_.capacity};
+  attempt([&] { account.device_free = driver_->free_memory(); });
+  account.limit = limit_;
+  account.reserved = floor_;
+  account.headroom = headroom_;
+  account.held = stats_.held_bytes.all.current;
+  account.live = stats_.live_bytes.all.current;
+  account.pending = stats_.pending_bytes.current;
+  for (const auto& [id, space] : spaces_) {
+    if (!space->is_pinned()) continue;
+    account.private_free +=
+        space->paged.held + space->plain.held - space->paged.used - space->plain.used;
+  }
+  return account;
+}
+
+Shortage Pool::shortage_of(Bytes requested) {
+  Shortage shortage{take_account(), requested};
+  shortage.lacks_addresses = requested <= traits_.capacity && addresses_left() < 2 * requested;
+  shortage.capturing = !gate_->allows(Need::essential);
+  return shortage;
+}
+
+/// What costs too much to find out unless an error will show it.
+void Pool::add_details(Shortage& shortage) {
+  attempt([&] { shortage.in_process = driver_->process_memory(); });
+  for (const Area* area : unpinned_areas(std::nullopt)) shortage.idle += idle_bytes(*area);
+  live_.for_each([&](const Block& block) {
+    Bytes size = block.size;
+    for (Bytes& larger : shortage.largest) {
+      if (size > larger) std::swap(size, larger);
+    }
+  });
+}
+
+std::pair<Bytes, Bytes> Pool::take_recent_peak() {
+  const Lock lock(mutex_);
+  const Bytes live = stats_.live_bytes.all.current;
+  return {std::exchange(recent_peak_, live), live};
+}
+
+void Pool::watch(std::function<Band(Bytes)> watcher) {
+  const Lock lock(mutex_);
+  watcher_ = std::move(watcher);
+  band_ = watcher_ ? watcher_(stats_.active_bytes.all.current) : Band{};
+}
+
 void Pool::reset_peaks() {
   const Lock lock(mutex_);
   stats_.reset_peaks();
@@ -71,7 +124,9 @@ Bytes Pool::largest_request(Stream stream) {
   const Lock lock(mutex_);
   const Reach reach{stream, timeline_.passed(), timeline_.passed()};
   Bytes largest = 0;
-  Bytes with_moves = round_down(room(), traits_.granularity);
+  Bytes with_moves =
+      round_down(std::min(room_under_limit(), surplus(driver_->free_memory(), headroom_)),
+                 traits_.granularity);
   for (const Area* area : main_->areas(paging_ ? Backing::paged : Backing::plain)) {
     for (const Block* block : area->free_blocks(kLargestSmallRequest + 1)) {
       if (!reach.can_take(*block)) continue;
@@ -171,6 +226,7 @@ void Pool::check_invariants() {
   TP_CHECK(requested == stats_.requested_bytes.all.current, "requested bytes drifted");
   TP_CHECK(live + pending + bytes[BlockState::free] == stats_.held_bytes.all.current,
            "held bytes drifted");
+  TP_CHECK(paging_broken_ || reservable_bytes() >= floor_, "reserved pages were released");
   TP_CHECK(addresses == addresses_reserved_, "reserved addresses drifted");
 }
 

@@ -1,6 +1,5 @@
 // The order in which a miss tries its remedies, from the cheapest to the most intrusive.
 
-#include "base/process.h"
 #include "pool/pool.h"
 
 namespace torch_pool {
@@ -20,21 +19,38 @@ Block& Pool::serve_miss(Lock& lock, Area& area, Bytes size, const Caller& caller
     const Unlocked unlocked(lock);
     hooks_.collect_shared();
   }
+  if (wants_preparing_) {
+    {
+      const Unlocked unlocked(lock);
+      hooks_.prepare();
+    }
+    wants_preparing_ = false;
+  }
   miss.capturing = driver_->is_capturing(caller.stream);
-  if (area.backing == Backing::paged && !traits_.has_virtual_memory) {
+  for (Remedy remedy;; miss.at_limit = false) {
+    if (Block* block = with_fallback(miss, &Pool::serve)) return *block;
+    if (!hooks_.recover) break;
+    const Shortage shortage = shortage_of(size);
+    const Unlocked unlocked(lock);
+    if (!remedy) remedy = hooks_.recover();
+    if (!remedy(shortage)) break;
+  }
+  fail(size, caller);
+}
+
+/// Turns to plain segments if virtual memory is missing, or fails before it has ever worked.
+Block* Pool::with_fallback(Miss& miss, Block* (Pool::*serve_with)(Miss&)) {
+  if (miss.area->backing == Backing::paged && !traits_.has_virtual_memory) {
     fall_back_to_plain(miss, "the device does not support it");
   }
-  Block* block = nullptr;
   try {
-    block = serve(miss);
+    return (this->*serve_with)(miss);
   } catch (const DriverError& error) {
     const bool unsupported = error.cause() == DriverError::Cause::unsupported;
     if (miss.area->backing == Backing::plain || (paging_proven_ && !unsupported)) throw;
     fall_back_to_plain(miss, error.what());
-    block = serve(miss);
+    return (this->*serve_with)(miss);
   }
-  if (block == nullptr) fail(size, caller);
-  return *block;
 }
 
 void Pool::fall_back_to_plain(Miss& miss, const std::string& reason) {
@@ -63,11 +79,7 @@ Block* Pool::serve(Miss& miss) {
       drain(miss.lock, miss.caller.stream, Need::essential)) {
     for (Area* area : unpinned_areas(Backing::paged)) release_addresses(*area);
   }
-  // A limit that was lowered below the bytes held must bite before more of them are used.
-  if (stats_.held_bytes.all.current > limit_) {
-    if (has_memory_to_reclaim(kMainPool)) drain(miss.lock, miss.caller.stream, Need::essential);
-    release_idle(miss.lock, miss.caller, kMainPool, Need::essential);
-  }
+  shrink_to_limit(miss.lock, miss.caller);
   if (Block* block = try_serve(miss)) return block;
   miss.at_limit = true;
   return serve_at_limit(miss);
@@ -176,35 +188,10 @@ Reach Pool::reach_of(const Miss& miss) const {
   return reach;
 }
 
-Bytes Pool::room_under_limit() const {
-  return surplus(limit_,
-                 stats_.held_bytes.all.current + pages_.retired_bytes() + segments_on_order_);
-}
-
-Bytes Pool::addresses_left() const {
-  return std::min(surplus(traits_.address_budget, addresses_reserved_),
-                  addresses_left_to_process());
-}
-
-Bytes Pool::room() {
-  const Bytes under_limit = room_under_limit();
-  return under_limit == 0 ? 0 : std::min(under_limit, driver_->free_memory());
-}
-
 void Pool::fail(Bytes size, const Caller& caller) {
-  Shortage shortage{traits_.ordinal, size, traits_.capacity};
-  attempt([&] { shortage.device_free = driver_->free_memory(); });
-  shortage.limit = limit_;
-  shortage.held = stats_.held_bytes.all.current;
-  shortage.live = stats_.live_bytes.all.current;
-  shortage.pending = stats_.pending_bytes.current;
-  shortage.lacks_addresses = size <= traits_.capacity && addresses_left() < 2 * size;
-  shortage.capturing = !gate_->allows(Need::essential);
-  for (const auto& [id, space] : spaces_) {
-    if (!space->is_pinned()) continue;
-    shortage.private_free +=
-        space->paged.held + space->plain.held - space->paged.used - space->plain.used;
-  }
+  Shortage shortage = shortage_of(size);
+  add_details(shortage);
+  if (hooks_.failed) hooks_.failed(shortage);
   ++stats_.activity.failures;
   slack_ = {};  // The request counted towards a peak that never came.
   log(Action::out_of_memory, {Address{shortage.device_free}, size},

@@ -100,6 +100,7 @@ void Pool::end_route(const PoolId& id) {
   const Lock lock(mutex_);
   routes_.close(id);
   gate_->set(routes_.assess());
+  if (owed_ > 0) start_repaying(Stream{});
 }
 
 void Pool::note_capture(Stream stream) {

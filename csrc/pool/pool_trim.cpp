@@ -1,5 +1,7 @@
 // Giving pages, segments and addresses back to the device.
 
+#include <ranges>
+
 #include "pool/pool.h"
 
 namespace torch_pool {
@@ -93,23 +95,39 @@ void Pool::release_idle(Lock& lock, const Caller& caller, const PoolId& only, Ne
   const Epoch passed = timeline_.passed();
   for (Area* area : unpinned_areas(std::nullopt, only)) {
     area->join_free_neighbours(caller.stream, [&](const Block& b) { return b.epoch <= passed; });
-    if (area->backing == Backing::paged) release_pages(*area, caller);
   }
-  pages_.release_retired();
+  release_pages(only, kUnlimited, caller);
   for (Area* area : unpinned_areas(Backing::paged, only)) release_addresses(*area);
   release_segments(lock, caller, only, need);
 }
 
-// A clean page's stale mappings are clean too: a page takes its old block's epoch along.
-void Pool::release_pages(Area& area, const Caller& caller) {
-  for (Block* block : area.free_blocks(traits_.granularity)) {
-    const Range pages = pages_.whole_pages_in(block->range());
-    if (block->epoch > timeline_.passed() || pages.size == 0) continue;
-    log(Action::unmap, pages, area, {stream_of(*block), caller.origin});
-    pages_.retire(pages);
-    area.punch(*block, pages);
-    remove_held(area, pages.size);
+/// Releases about `most` bytes of clean idle pages, but none that a reservation needs. Their stale
+/// mappings are clean too, because a page takes its old block's epoch along.
+void Pool::release_pages(const PoolId& only, Bytes most, const Caller& caller) {
+  Bytes unreserved = paging_ ? surplus(reservable_bytes(), floor_) : kUnlimited;
+  // The main pool comes last, so that it is the one to keep the reserved pages.
+  const std::vector<Area*> areas = unpinned_areas(Backing::paged, only);
+  for (Area* area : std::views::reverse(areas)) {
+    for (Block* block : area->free_blocks(traits_.granularity)) {
+      if (block->epoch > timeline_.passed()) continue;
+      const Range idle = pages_.whole_pages_in(block->range());
+      Range pages{idle.end(), 0};
+      while (pages.size < std::min(idle.size, most)) {
+        const Range below = pages_.home_at(idle.start + (idle.size - pages.size - 1));
+        if (pages.size + below.size > unreserved) break;
+        pages = {below.start, pages.size + below.size};
+      }
+      if (pages.size == 0) continue;
+      log(Action::unmap, pages, *area, {stream_of(*block), caller.origin});
+      pages_.retire(pages);
+      area->punch(*block, pages);
+      remove_held(*area, pages.size);
+      unreserved -= pages.size;
+      most = surplus(most, pages.size);
+      owed_ = surplus(owed_, pages.size);
+    }
   }
+  pages_.release_retired();
 }
 
 /// Removes the stale mappings that are idle, and gives back the ranges that hold nothing.
@@ -141,6 +159,7 @@ void Pool::release_segments(Lock& lock, const Caller& caller, const PoolId& only
     for (Block* block : area->free_blocks()) {
       if (!block->fills_its_range() || block->epoch > timeline_.passed()) continue;
       const Range segment = block->range();
+      if (!paging_ && area->space.is_main() && reservable_bytes() < floor_ + segment.size) continue;
       log(Action::segment_free, segment, *area, {stream_of(*block), caller.origin});
       if (area->space.source) {
         foreign.emplace_back(area->space.source, segment.start);

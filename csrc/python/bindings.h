@@ -3,15 +3,38 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "guard/host.h"
+#include "pool/out_of_memory.h"
+#include "pool/settings.h"
 #include "pool/stats.h"
 
 namespace torch_pool {
 
 using ReleaseGil = pybind11::call_guard<pybind11::gil_scoped_release>;
 
+/// Some settings with new values. Applying it needs no GIL.
+using SettingsChange = std::function<void(Settings&)>;
+
+/// `given` maps names to values that `torch_pool/_settings.py` has checked.
+SettingsChange change_from(const pybind11::dict& given);
+Settings with_change(Settings settings, const pybind11::dict& given);
+
 /// The fields of `torch_pool.Stats`, except the device.
 pybind11::dict to_python(const Stats& stats);
 
+/// The fields of `torch_pool.OomInfo`.
+pybind11::dict to_python(const Shortage& shortage);
+
+inline std::optional<Bytes> budget_in(const Account& account) {
+  return account.limit == kUnlimited ? std::nullopt : std::optional(account.limit);
+}
+
+/// Python's warnings, collector and signals.
+Host python_host();
+
+void bind_settings(pybind11::module_& module);
+void bind_errors();
+void bind_guard(pybind11::module_& module);
 /// Everything that needs a CUDA build of PyTorch.
 void bind_cuda(pybind11::module_& module);
 

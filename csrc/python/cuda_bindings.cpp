@@ -26,6 +26,13 @@ void finish_install() {
   make_pinned_memory_fork_safe();
 }
 
+/// No thread of ours may be inside the driver while the process exits.
+void shut_down() {
+  if (in_forked_child()) return;
+  Devices& devices = Allocator::get().devices();
+  for (const Pool* pool : devices.pools()) devices.guard(device_of(*pool))->shut_down();
+}
+
 py::dict stats(int device) {
   if (in_forked_child()) throw Error("a forked child cannot read its parent's CUDA statistics");
   Stats stats;
@@ -60,22 +67,28 @@ py::dict examine(int device) {
 void bind_cuda(py::module_& module) {
   module.def("allocator", &allocator);
   module.def("finish_install", &finish_install);
-  module.def(
-      "configure", [](const Settings& settings) { Allocator::get().devices().configure(settings); },
-      ReleaseGil());
+  Allocator::get().devices().set_host(python_host());
+  module.def("configure", [](const py::dict& given) {
+    const SettingsChange change = change_from(given);
+    const py::gil_scoped_release released;
+    Allocator::get().devices().configure(change);
+  });
+  module.def("guard", [](int device) { return Allocator::get().devices().guard(device); });
+  module.def("current_stream", [](c10::DeviceIndex device) {
+    return in_forked_child() ? 0 : raw(stream_if_started(device));
+  });
+  module.def("shut_down", &shut_down, ReleaseGil());
   module.def("stats", &stats, "device"_a);
   module.def("exchange_plain", [](bool plain) {
     return Allocator::exchange_backing(plain ? Backing::plain : Backing::paged) == Backing::plain;
   });
   module.def("driver_version", &cuda_driver_version);
-  module.def("capacity", [](int device) { return open_cuda_device(device)->traits().capacity; });
   module.def("examine", &examine, "device"_a);
-  module.def(
-      "replay",
-      [](const Trace& trace, int device, const Settings& settings, std::optional<Bytes> limit) {
-        return replay(trace, open_cuda_device(device), settings, limit.value_or(kUnlimited));
-      },
-      "trace"_a, "device"_a, "settings"_a, "limit"_a, ReleaseGil());
+  module.def("replay", [](const Trace& trace, int device, const py::dict& given) {
+    const Settings settings = with_change({}, given);
+    const py::gil_scoped_release released;
+    return replay(trace, open_cuda_device(device), settings);
+  });
 }
 
 }  // namespace torch_pool

@@ -32,18 +32,6 @@ py::dict to_python(const Stats& stats) {
 
 namespace {
 
-void bind_settings(py::module_& module) {
-  py::class_<Quantity>(module, "Quantity", py::module_local())
-      .def(py::init<Bytes, double>(), "bytes"_a, "share"_a);
-  py::class_<Settings>(module, "Settings", py::module_local())
-      .def(py::init<>())
-      .def_readwrite("page_size", &Settings::page_size)
-      .def_readwrite("slack", &Settings::slack)
-      .def_readwrite("max_pending", &Settings::max_pending)
-      .def_readwrite("fences", &Settings::fences)
-      .def_readwrite("virtual_memory", &Settings::virtual_memory);
-}
-
 void bind_replay(py::module_& module) {
   py::class_<Trace>(module, "Trace", py::module_local())
       .def(py::init(&parse_trace), "text"_a)
@@ -57,7 +45,12 @@ void bind_replay(py::module_& module) {
       .def_property_readonly("peak_live_and_pending", [](const ReplayResult& result) {
         return result.stats.requested_bytes.all.peak;
       });
-  module.def("simulate", &simulate, "trace"_a, "capacity"_a, "settings"_a, "lag"_a, ReleaseGil());
+  module.def("simulate",
+             [](const Trace& trace, Bytes capacity, const py::dict& given, std::size_t lag) {
+               const Settings settings = with_change({}, given);
+               const py::gil_scoped_release released;
+               return simulate(trace, capacity, settings, lag);
+             });
 }
 
 }  // namespace
@@ -65,6 +58,8 @@ void bind_replay(py::module_& module) {
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   torch_pool::bind_settings(module);
+  torch_pool::bind_errors();
+  torch_pool::bind_guard(module);
   torch_pool::bind_replay(module);
 #ifdef TORCH_POOL_WITH_CUDA
   torch_pool::bind_cuda(module);

@@ -126,17 +126,26 @@ void Allocator::emptyCache(c10::MempoolId_t id) {
   if (in_forked_child()) return;
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::ALL);
   for (const auto& pool : devices_.pools()) {
-    // Asking PyTorch for a stream can create a context, on a GPU that may be another rank's.
-    const Device device = device_of(*pool);
-    const Stream stream = c10::cuda::hasPrimaryContext(device) ? current_stream(device) : Stream{};
+    const Stream stream = stream_if_started(device_of(*pool));
     const auto trim = [&] { pool->trim({stream, origin.get()}, id); };
     // One pool is emptied by its `MemPool`'s destructor, where an exception would abort.
     id == kMainPool ? trim() : static_cast<void>(attempt(trim));
   }
 }
 
+double Allocator::getMemoryFraction(Device device) {
+  Pool& pool = devices_.pool(device);
+  const Quantity budget = pool.settings().budget.value_or(Quantity{0, 1});
+  const auto capacity = static_cast<double>(pool.driver().traits().capacity);
+  return std::min(1.0, budget.share + (static_cast<double>(budget.bytes) / capacity));
+}
+
 void Allocator::setMemoryFraction(double fraction, Device device) {
-  devices_.set_fraction(device, fraction);
+  TORCH_CHECK(fraction >= 0 && fraction <= 1, "invalid fraction: ", fraction,
+              ". Please set within [0, 1].");
+  devices_.guard(device)->configure(
+      [&](Settings& settings) { settings.budget = budget_of(fraction); },
+      stream_if_started(device));
 }
 
 void Allocator::cacheInfo(Device device, size_t* largest) {

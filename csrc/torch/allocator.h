@@ -37,7 +37,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   void raw_delete(void* pointer) override;
   void recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) override;
   void emptyCache(c10::MempoolId_t id) override;
-  double getMemoryFraction(Device device) override { return devices_.fraction(device); }
+  double getMemoryFraction(Device device) override;
   void setMemoryFraction(double fraction, Device device) override;
   void cacheInfo(Device device, size_t* largest) override;
   void enable(bool value) override { uncached_.choose(!value); }
@@ -120,13 +120,5 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   std::vector<caching::OutOfMemoryObserver> observers_;
   std::vector<caching::OutOfMemoryObserver> rejection_observers_;
 };
-
-inline c10::DeviceIndex device_of(const Pool& pool) {
-  return static_cast<c10::DeviceIndex>(pool.driver().traits().ordinal);
-}
-
-inline Stream current_stream(c10::DeviceIndex device) {
-  return from_pointer<Stream>(c10::cuda::getCurrentCUDAStream(device).stream());
-}
 
 }  // namespace torch_pool

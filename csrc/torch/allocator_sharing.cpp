@@ -50,7 +50,7 @@ std::string Allocator::socket_path() {
   if (!server_) {
     server_ = std::make_unique<ShareServer>([this](int device) {
       const auto index = static_cast<std::size_t>(device);
-      return index < devices_.pools().size() ? devices_.pools()[index].get() : nullptr;
+      return index < devices_.pools().size() ? devices_.pools()[index] : nullptr;
     });
     std::atexit([] { get().server_->remove_socket(); });
     pthread_atfork(nullptr, nullptr, [] { get().server_->disown(); });

@@ -1,14 +1,11 @@
 #include "torch/devices.h"
 
 #include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAFunctions.h>
 
 #include "driver/cuda_driver.h"
 
 namespace torch_pool {
 namespace {
-
-void warn(const std::string& message) { TORCH_WARN(message); }
 
 void collect_shared() {
   for (const std::string& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
@@ -16,54 +13,46 @@ void collect_shared() {
   }
 }
 
-void apply_fraction(Pool& pool, double fraction) {
-  pool.set_limit(fraction < 1 ? Quantity{0, fraction}.of(pool.driver().traits().capacity)
-                              : kUnlimited);
-}
-
 }  // namespace
+
+Devices::Devices() {
+  surroundings_.collect_shared = collect_shared;
+  // Until PyTorch allocates here, it does not say when it captures a graph.
+  settings_.fences = false;
+}
 
 void Devices::open() {
   const std::scoped_lock lock(mutex_);
   if (is_open()) return;
-  const double fraction =
-      c10::cuda::CUDACachingAllocator::CUDAAllocatorConfig::per_process_memory_fraction();
-  std::vector<std::unique_ptr<Pool>> pools;
-  for (int device = 0; device < c10::cuda::device_count_ensure_non_zero(); ++device) {
-    pools.push_back(
-        std::make_unique<Pool>(open_cuda_device(device), settings_, Hooks{warn, collect_shared}));
-    apply_fraction(*pools.back(), fraction);
+  Settings settings = settings_;
+  if (!settings.budget) {
+    using Options = c10::cuda::CUDACachingAllocator::CUDAAllocatorConfig;
+    settings.budget = budget_of(Options::per_process_memory_fraction());
   }
-  fractions_.assign(pools.size(), fraction);
-  pools_ = std::move(pools);
+  const c10::DeviceIndex count = c10::cuda::device_count_ensure_non_zero();
+  while (std::ssize(guards_) < count) {
+    const auto device = open_cuda_device(static_cast<int>(guards_.size()));
+    guards_.push_back(std::make_shared<Guard>(device, settings, surroundings_));
+    pools_.push_back(&guards_.back()->pool());
+  }
   count_.store(pools_.size(), std::memory_order_release);
 }
 
-void Devices::open_and_check(int device) {
-  open();
-  TORCH_CHECK(device >= 0 && static_cast<std::size_t>(device) < pools_.size(),
-              "Invalid device argument ", device, ": this process sees ", pools_.size(), " GPU(s)");
+const std::shared_ptr<Guard>& Devices::guard(int device) {
+  if (!is_open()) open();
+  TORCH_CHECK(device >= 0 && device < std::ssize(guards_), "Invalid device argument ", device,
+              ": this process sees ", guards_.size(), " GPU(s)");
+  return guards_[static_cast<std::size_t>(device)];
 }
 
-void Devices::configure(const Settings& settings) {
-  const std::scoped_lock lock(mutex_);
-  settings_ = settings;
-  for (const auto& pool : pools_) pool->configure(settings);
-}
-
-double Devices::fraction(int device) {
-  open_and_check(device);
-  const std::scoped_lock lock(mutex_);
-  return fractions_[static_cast<std::size_t>(device)];
-}
-
-void Devices::set_fraction(int device, double fraction) {
-  TORCH_CHECK(fraction >= 0 && fraction <= 1, "invalid fraction: ", fraction,
-              ". Please set within [0, 1].");
-  Pool& limited = pool(device);
-  const std::scoped_lock lock(mutex_);
-  fractions_[static_cast<std::size_t>(device)] = fraction;
-  apply_fraction(limited, fraction);
+void Devices::configure(const std::function<void(Settings&)>& change) {
+  std::unique_lock lock(mutex_);
+  change(settings_);
+  if (!is_open()) return;
+  lock.unlock();
+  for (const auto& guard : guards_) {
+    guard->configure(change, stream_if_started(device_of(guard->pool())));
+  }
 }
 
 }  // namespace torch_pool

@@ -1,48 +1,72 @@
 #pragma once
 
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAStream.h>
+
 #include <atomic>
 #include <memory>
 #include <mutex>
 #include <span>
 #include <vector>
 
-#include "pool/pool.h"
+#include "guard/guard.h"
 
 namespace torch_pool {
 
-/// The pool of every GPU in this process. Safe from any thread.
+/// The pool and guard of every GPU in this process. Safe from any thread.
 class Devices {
  public:
+  Devices();
+
   /// Makes the pools if they do not exist. That initialises the driver, but creates no context.
   void open();
   [[nodiscard]] bool is_open() const { return count_.load(std::memory_order_acquire) > 0; }
 
-  /// Throws for a device that does not exist.
+  /// These throw for a device that does not exist.
   [[nodiscard]] Pool& pool(int device) {
     if (static_cast<std::size_t>(device) >= count_.load(std::memory_order_acquire)) [[unlikely]] {
-      open_and_check(device);
+      return guard(device)->pool();
     }
     return *pools_[static_cast<std::size_t>(device)];
   }
+  [[nodiscard]] const std::shared_ptr<Guard>& guard(int device);
 
   /// Empty until they are opened.
-  [[nodiscard]] std::span<const std::unique_ptr<Pool>> pools() const {
+  [[nodiscard]] std::span<Pool* const> pools() const {
     const std::size_t count = count_.load(std::memory_order_acquire);
     return {count > 0 ? pools_.data() : nullptr, count};
   }
 
-  void configure(const Settings& settings);
-  [[nodiscard]] double fraction(int device);
-  void set_fraction(int device, double fraction);
+  /// Call before the devices are opened.
+  void set_host(Host host) { surroundings_.host = std::move(host); }
+  /// Changes the settings of every device, open or not.
+  void configure(const std::function<void(Settings&)>& change);
 
  private:
-  void open_and_check(int device);
-
   std::atomic<std::size_t> count_{0};
-  std::vector<std::unique_ptr<Pool>> pools_;
+  std::vector<Pool*> pools_;
+  std::vector<std::shared_ptr<Guard>> guards_;
   std::mutex mutex_;
-  std::vector<double> fractions_;
-  Settings settings_;
+  Settings settings_ = Settings::for_a_job();
+  Guard::Surroundings surroundings_;
 };
+
+/// PyTorch's memory fraction as a budget.
+inline std::optional<Quantity> budget_of(double fraction) {
+  return fraction < 1 ? std::optional(Quantity{0, fraction}) : std::nullopt;
+}
+
+inline c10::DeviceIndex device_of(const Pool& pool) {
+  return static_cast<c10::DeviceIndex>(pool.driver().traits().ordinal);
+}
+
+inline Stream current_stream(c10::DeviceIndex device) {
+  return from_pointer<Stream>(c10::cuda::getCurrentCUDAStream(device).stream());
+}
+
+/// Asking PyTorch for a stream can create a context, on a GPU that may be another rank's.
+inline Stream stream_if_started(c10::DeviceIndex device) {
+  return c10::cuda::hasPrimaryContext(device) ? current_stream(device) : Stream{};
+}
 
 }  // namespace torch_pool

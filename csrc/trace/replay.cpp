@@ -26,8 +26,7 @@ class Player {
     }
   }
 
-  ReplayResult run(Bytes limit) {
-    pool_.set_limit(limit);
+  ReplayResult run() {
     while (streams_.size() < trace_.streams) streams_.push_back(pool_.driver().create_stream());
     try {
       for (const TraceEvent& event : trace_.events) {
@@ -82,8 +81,8 @@ class Player {
 }  // namespace
 
 ReplayResult replay(const Trace& trace, const std::shared_ptr<Driver>& driver,
-                    const Settings& settings, Bytes limit) {
-  return Player(trace, driver, settings).run(limit);
+                    const Settings& settings) {
+  return Player(trace, driver, settings).run();
 }
 
 ReplayResult simulate(const Trace& trace, Bytes capacity, const Settings& settings,
@@ -98,7 +97,7 @@ ReplayResult simulate(const Trace& trace, Bytes capacity, const Settings& settin
     device->advance(queued.front(), 1);
     queued.pop_front();
   };
-  return Player(trace, device, settings, lag > 0 ? Work(launch) : Work()).run(kUnlimited);
+  return Player(trace, device, settings, lag > 0 ? Work(launch) : Work()).run();
 }
 
 }  // namespace torch_pool

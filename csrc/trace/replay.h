@@ -17,9 +17,9 @@ struct ReplayResult {
   std::vector<std::uint64_t> driver_calls_by_step;
 };
 
-/// Replays on a device, under a cap on the bytes held.
+/// Replays on a pool of its own.
 ReplayResult replay(const Trace& trace, const std::shared_ptr<Driver>& driver,
-                    const Settings& settings, Bytes limit);
+                    const Settings& settings);
 
 /// Replays on a simulated device whose streams finish each event's work `lag` events later.
 ReplayResult simulate(const Trace& trace, Bytes capacity, const Settings& settings,

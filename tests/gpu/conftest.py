@@ -1,4 +1,4 @@
-"""These tests run with torch_pool enabled, and need a GPU with 24 GiB free."""
+"""These tests run with torch_pool enabled, and need a GPU of 32 GiB or more to themselves."""
 
 import pytest
 import torch
@@ -8,7 +8,8 @@ import torch_pool
 from benchmarks.device import empty_device
 from torch_pool._extension import missing_cuda
 
-DEFAULTS = {"page_size": "auto", "slack": "0.5%", "max_pending": "off"}
+DEFAULTS = {"page_size": "auto", "slack": "0.5%", "max_pending": "off", "budget": "off"}
+DEFAULTS |= {"headroom": "auto", "on_oom": "fail", "oom_timeout": 60}
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -146,11 +146,11 @@ TEST(running_out_explains_itself_and_changes_nothing) {
 TEST(a_limit_and_a_neighbour_both_cap_the_bytes_held) {
   Rig rig(kGiB);
   rig.free(rig.use(400 * kMiB));
-  rig.pool.set_limit(100 * kMiB);
+  rig.set_limit(100 * kMiB);
   EXPECT_THROWS(OutOfMemory, rig.use(402 * kMiB), "100.00 MiB allowed");
   rig.use(100 * kMiB);
   EXPECT_EQ(rig.held(), 100 * kMiB);
-  rig.pool.set_limit(kUnlimited);
+  rig.set_limit(kGiB);
   rig.device->set_neighbour(900 * kMiB);
   EXPECT_THROWS(OutOfMemory, rig.use(26 * kMiB), "900.00 MiB is used outside the pool");
   EXPECT_EQ(rig.pool.largest_request(kMain), 24 * kMiB);

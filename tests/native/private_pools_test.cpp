@@ -63,7 +63,7 @@ TEST(other_streams_allocate_and_move_pages_during_a_capture) {
   rig.use(100 * kMiB, kThird);
   rig.pool.trim({});
   EXPECT_EQ(rig.pool.survey().pending_bytes.current, shared.size);
-  EXPECT_THROWS(OutOfMemory, rig.allocate(700 * kMiB, kSide), "during a graph capture");
+  EXPECT_THROWS(OutOfMemory, rig.allocate(620 * kMiB, kSide), "during a graph capture");
   EXPECT(capture.end() && rig.activity().pages_moved > 0);
   rig.pool.release_pool(kGraph);
   rig.finish();

@@ -68,6 +68,7 @@ void RandomJob::finish() {
   while (!graphs_.empty()) drop_graph();
   for (const Range& orphan : orphans_) free(orphan);
   owed_.clear();
+  rig_.pool.unreserve(std::exchange(reserved_, 0));
 }
 
 Bytes RandomJob::any_size() {
@@ -195,6 +196,31 @@ void RandomJob::drop_graph() {
   for (const Range& orphan : std::exchange(orphans_, std::move(graph.outputs))) free(orphan);
 }
 
+void RandomJob::change_reservation() {
+  rig_.pool.unreserve(std::exchange(reserved_, 0));
+  const Bytes size = below(device_.traits().capacity / 8);
+  call_pool([&] {
+    rig_.pool.reserve(size);
+    reserved_ = size;
+  });
+}
+
+void RandomJob::change_settings() {
+  const Bytes capacity = device_.traits().capacity;
+  const auto now_and_then = [&](auto value) {
+    return below(3) == 0 ? std::optional(value) : std::nullopt;
+  };
+  const Settings chosen{
+      .page_size = now_and_then(2 * kMiB * (1 + below(3))),
+      .slack = 0.01 * static_cast<double>(below(3)),
+      .max_pending = now_and_then(Quantity{below(capacity / 8)}),
+      .fences = below(8) != 0,
+      .budget = now_and_then(Quantity{(capacity / 2) + below(capacity)}),
+      .headroom = Quantity{below(capacity / 3)},
+  };
+  call_pool([&] { rig_.pool.configure([&](Settings& settings) { settings = chosen; }); });
+}
+
 void RandomJob::change_circumstances() {
   const Bytes capacity = device_.traits().capacity;
   switch (below(5)) {
@@ -202,19 +228,14 @@ void RandomJob::change_circumstances() {
       device_.set_neighbour(below(capacity / 4));
       break;
     case 1:
-      rig_.pool.set_limit(capacity / 2 + below(capacity));
+      change_reservation();
       break;
     case 2:
-      rig_.pool.configure({
-          .page_size = below(3) == 0 ? std::optional(2 * kMiB * (1 + below(3))) : std::nullopt,
-          .slack = 0.01 * static_cast<double>(below(3)),
-          .max_pending =
-              below(3) == 0 ? std::optional(Quantity{below(capacity / 8)}) : std::nullopt,
-          .fences = below(8) != 0,
-      });
+      change_settings();
       break;
     case 3:
       call_pool([&] { std::ignore = rig_.pool.survey(); });
+      call_pool([&] { rig_.pool.repay_headroom(); });
       break;
     default:
       call_pool([&] { rig_.pool.trim({streams_[0]}); });

@@ -60,6 +60,8 @@ class RandomJob {
   void capture_graph();
   void replay_graph();
   void drop_graph();
+  void change_reservation();
+  void change_settings();
   void change_circumstances();
 
   Rig& rig_;
@@ -72,6 +74,7 @@ class RandomJob {
   std::vector<Tensor> tensors_;
   std::vector<Graph> graphs_;
   std::vector<Range> orphans_;  ///< Outputs that outlive their graphs.
+  Bytes reserved_ = 0;
   bool in_pool_ = false;
 };
 

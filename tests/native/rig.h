@@ -62,6 +62,10 @@ struct Rig {
     return kept;
   }
 
+  void set_limit(Bytes limit) {
+    pool.configure([&](Settings& settings) { settings.budget = Quantity{limit}; });
+  }
+
   Bytes held() { return pool.stats().held_bytes.all.current; }
   Activity activity() { return pool.stats().activity; }
 
@@ -77,8 +81,7 @@ struct Rig {
     pool.check_invariants();
     EXPECT_EQ(held(), 0);
     EXPECT_EQ(device->used(), 0);
-    pool.set_limit(kUnlimited);
-    pool.configure({});
+    pool.configure([](Settings& settings) { settings = {}; });
     device->set_neighbour(0);
     free(allocate(round_down(device->traits().capacity, 2 * kMiB)));
     pool.trim({});

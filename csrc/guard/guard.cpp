@@ -1,0 +1,149 @@
+#include "guard/guard.h"
+
+namespace torch_pool {
+namespace {
+
+constexpr Seconds kRepayInterval{0.001};
+/// The pool reports its own changes of pressure at once. This is for those that neighbours cause.
+constexpr Seconds kPressureInterval{0.1};
+
+}  // namespace
+
+Guard::Guard(std::shared_ptr<Driver> driver, const Settings& settings, Surroundings surroundings)
+    : surroundings_(std::move(surroundings)), pool_(std::move(driver), settings, hooks()) {
+  pool_.prepare_on_next_miss();
+}
+
+Hooks Guard::hooks() {
+  return {
+      .warn = surroundings_.host.warn,
+      .collect_shared = surroundings_.collect_shared,
+      .prepare = [this] { make_reservation_of_settings(); },
+      .recover = [this] { return recovery_.begin(pool_); },
+      .failed =
+          [this](const Shortage& shortage) {
+            const std::scoped_lock lock(mutex_);
+            last_oom_ = shortage;
+          },
+      .owes_headroom = [this] { ticker_.wake(); },
+  };
+}
+
+void Guard::configure(const std::function<void(Settings&)>& change, Stream stream) {
+  pool_.configure(change, {stream});
+  if (surroundings_.first_used->load() == this) make_reservation_of_settings();
+  if (changes_.is_open()) follow_pressure();
+}
+
+void Guard::make_reservation_of_settings() {
+  const Guard* first = nullptr;
+  if (!surroundings_.first_used->compare_exchange_strong(first, this) && first != this) return;
+  const Settings settings = pool_.settings();
+  std::unique_lock lock(mutex_);
+  if (std::exchange(reserve_applied_, settings.reserve) == settings.reserve) return;
+  const auto earlier = std::exchange(reservation_of_settings_, std::nullopt);
+  lock.unlock();
+  if (earlier) reservations_.release(earlier, Stream{});
+  if (!settings.reserve) return;
+  const Seconds timeout(settings.on_oom == OomPolicy::wait_and_retry ? settings.oom_timeout : 0);
+  try {
+    const Bytes size = settings.reserve->of(pool_.driver().traits().capacity);
+    const Reservations::Id id = reservations_.make(size, timeout, Stream{});
+    lock.lock();
+    reservation_of_settings_ = id;
+  } catch (...) {
+    // The next allocation tries again, so that a job cannot run on without its reservation.
+    pool_.prepare_on_next_miss();
+    lock.lock();
+    reserve_applied_.reset();
+    throw;
+  }
+}
+
+std::optional<Shortage> Guard::last_oom() {
+  const std::scoped_lock lock(mutex_);
+  return last_oom_;
+}
+
+Pressure Guard::pressure() {
+  const Account account = pool_.account();
+  return PressureScale(account).level(account.used());
+}
+
+void Guard::start_listening() {
+  changes_.open(pressure());
+  follow_pressure();
+  ticker_.wake();
+}
+
+void Guard::stop_listening() {
+  changes_.close();
+  pool_.watch({});
+}
+
+void Guard::follow_pressure() {
+  pool_.watch([this, scale = PressureScale(pool_.account())](Bytes used) {
+    const Pressure level = scale.level(used);
+    changes_.note(level);
+    return scale.band(level);
+  });
+}
+
+void Guard::start_watchdog(Bytes threshold, Seconds interval) {
+  const bool paused = pool_.driver().free_memory() < threshold;
+  {
+    const std::scoped_lock lock(mutex_);
+    watchdog_ = {threshold, interval, paused};
+  }
+  ticker_.wake();
+}
+
+void Guard::stop_watchdog() {
+  const std::scoped_lock lock(mutex_);
+  watchdog_.reset();
+}
+
+bool Guard::is_paused() {
+  const std::scoped_lock lock(mutex_);
+  return watchdog_ && watchdog_->paused;
+}
+
+bool Guard::wait_if_paused(Seconds timeout) {
+  const Patience patience(surroundings_.host, timeout);
+  while (is_paused()) {
+    if (!patience.wait()) return false;
+  }
+  return true;
+}
+
+void Guard::shut_down() {
+  ticker_.stop();
+  stop_watchdog();
+  stop_listening();
+}
+
+std::optional<Seconds> Guard::tick() {
+  std::optional<Seconds> delay = check_watchdog();
+  const auto within = [&](Seconds time) { delay = std::min(delay.value_or(time), time); };
+  if (pool_.repay_headroom()) within(kRepayInterval);
+  if (changes_.is_open()) {
+    follow_pressure();
+    within(kPressureInterval);
+  }
+  return delay;
+}
+
+/// Returns the time until the next look, if there is a watchdog.
+std::optional<Seconds> Guard::check_watchdog() {
+  std::unique_lock lock(mutex_);
+  if (!watchdog_) return std::nullopt;
+  lock.unlock();
+  Bytes free = kUnlimited;  // A device that has failed must not hold a job for ever.
+  attempt([&] { free = pool_.driver().free_memory(); });
+  lock.lock();
+  if (!watchdog_) return std::nullopt;
+  watchdog_->paused = free < watchdog_->threshold;
+  return watchdog_->interval;
+}
+
+}  // namespace torch_pool

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "guard/pressure.h"
+#include "guard/recovery.h"
+#include "guard/reservations.h"
+#include "guard/scopes.h"
+#include "guard/ticker.h"
+
+namespace torch_pool {
+
+/// One device's pool, and all that watches over it. Safe from any thread.
+class Guard {
+ public:
+  /// The guards that share one are the devices of a process. The `reserve` setting applies to the
+  /// first of them that allocates.
+  using FirstUsed = std::shared_ptr<std::atomic<const Guard*>>;
+
+  struct Surroundings {
+    Host host{};
+    std::function<void()> collect_shared{};
+    FirstUsed first_used = std::make_shared<std::atomic<const Guard*>>();
+  };
+
+  Guard(std::shared_ptr<Driver> driver, const Settings& settings, Surroundings surroundings);
+
+  [[nodiscard]] Pool& pool() { return pool_; }
+  [[nodiscard]] Recovery& recovery() { return recovery_; }
+  [[nodiscard]] Reservations& reservations() { return reservations_; }
+  [[nodiscard]] Scopes& scopes() { return scopes_; }
+
+  /// As `Pool::configure`. `stream` is the caller's current one.
+  void configure(const std::function<void(Settings&)>& change, Stream stream = {});
+
+  /// The latest request that ended in an error.
+  [[nodiscard]] std::optional<Shortage> last_oom();
+
+  [[nodiscard]] Pressure pressure();
+  /// While listening, `next_pressure` returns each change in turn. It is empty after the end.
+  void start_listening();
+  void stop_listening();
+  [[nodiscard]] std::optional<Pressure> next_pressure() { return changes_.next(); }
+
+  /// From now on, `is_paused` says whether the device had less than `threshold` free at last look.
+  void start_watchdog(Bytes threshold, Seconds interval);
+  void stop_watchdog();
+  [[nodiscard]] bool is_paused();
+  /// False if it is still paused after `timeout`.
+  [[nodiscard]] bool wait_if_paused(Seconds timeout);
+
+  /// Ends all background work, for good.
+  void shut_down();
+
+ private:
+  struct Watchdog {
+    Bytes threshold = 0;
+    Seconds interval{};
+    bool paused = false;
+  };
+
+  [[nodiscard]] Hooks hooks();
+  void make_reservation_of_settings();
+  [[nodiscard]] std::optional<Seconds> tick();
+  void follow_pressure();
+  [[nodiscard]] std::optional<Seconds> check_watchdog();
+
+  Surroundings surroundings_;
+  Pool pool_;
+  Recovery recovery_{surroundings_.host};
+  Reservations reservations_{pool_, surroundings_.host};
+  Scopes scopes_{pool_};
+  PressureChanges changes_;
+
+  std::mutex mutex_;  ///< A leaf, for the members below.
+  std::optional<Shortage> last_oom_;
+  std::optional<Watchdog> watchdog_;
+  std::optional<Quantity> reserve_applied_;
+  std::optional<Reservations::Id> reservation_of_settings_;
+
+  Ticker ticker_{[this] { return tick(); }};  ///< Last, so that its thread ends first.
+};
+
+}  // namespace torch_pool

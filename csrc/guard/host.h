@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <string>
+#include <thread>
+
+namespace torch_pool {
+
+using Seconds = std::chrono::duration<double>;
+
+/// What a guard needs from the language that it runs in. None of it is called under a lock.
+struct Host {
+  std::function<void(const std::string&)> warn = [](const std::string&) {};
+  std::function<void()> collect_garbage = [] {};
+  /// Sleeps, and lets the language's other threads run. It may throw, as for Ctrl-C.
+  std::function<void(Seconds)> pause = [](Seconds time) { std::this_thread::sleep_for(time); };
+};
+
+/// A wait that looks again at short intervals, until its time is up.
+class Patience {
+ public:
+  Patience(const Host& host, Seconds timeout) : host_(host), timeout_(timeout) {}
+
+  /// Waits a little. False, at once, if the time is up.
+  [[nodiscard]] bool wait() const {
+    const Seconds left = timeout_ - (std::chrono::steady_clock::now() - start_);
+    if (left <= Seconds::zero()) return false;
+    host_.pause(std::min(left, kInterval));
+    return true;
+  }
+
+ private:
+  static constexpr Seconds kInterval{0.02};
+
+  const Host& host_;
+  Seconds timeout_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace torch_pool

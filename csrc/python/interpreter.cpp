@@ -1,0 +1,68 @@
+// Native code's calls into Python, and its errors on the way out.
+
+#include "memory/memory_manager.h"
+#include "python/bindings.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+namespace torch_pool {
+namespace {
+
+py::object error_class(const char* name) {
+  return py::module_::import("torch_pool._errors").attr(name);
+}
+
+void set_out_of_memory(const OutOfMemory& error) {
+  const Shortage& shortage = error.shortage();
+  const py::object kind =
+      error_class(shortage.is_over_budget() ? "BudgetExceeded" : "OutOfMemoryError");
+  py::set_error(kind, kind(error.what(), **to_python(shortage)));
+}
+
+}  // namespace
+
+py::dict to_python(const Shortage& shortage) {
+  return py::dict("requested"_a = shortage.requested, "budget"_a = budget_in(shortage),
+                  "used"_a = shortage.used(), "device_free"_a = shortage.device_free);
+}
+
+void bind_errors() {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const OutOfMemory& error) {
+      set_out_of_memory(error);
+    } catch (const InvalidPointer& error) {
+      py::set_error(error_class("InvalidPointerError"), error.what());
+    } catch (const UseAfterClose& error) {
+      py::set_error(error_class("ClosedError"), error.what());
+    } catch (const DriverError& error) {
+      py::set_error(error_class("DriverError"), error.what());
+    } catch (const Error& error) {
+      py::set_error(error_class("Error"), error.what());
+    }
+  });
+}
+
+Host python_host() {
+  Host host;
+  host.warn = [](const std::string& message) {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) != 0) throw py::error_already_set();
+  };
+  host.collect_garbage = [] {
+    const py::gil_scoped_acquire gil;
+    py::module_::import("gc").attr("collect")();
+  };
+  // Most operators have released the GIL by now, but not all.
+  host.pause = [](Seconds time) {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    const py::gil_scoped_release released;
+    std::this_thread::sleep_for(time);
+  };
+  return host;
+}
+
+}  // namespace torch_pool
