@@ -22,6 +22,11 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*dev*/) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  *free = *total = size_t{1} << 30U;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemCreate(CUmemGenericAllocationHandle* /*handle*/, size_t /*size*/,
                      const CUmemAllocationProp* prop, unsigned long long /*flags*/) {
   const bool refuses =
