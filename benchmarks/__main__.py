@@ -46,9 +46,15 @@ def _traces(team: Workers, rounds: int) -> None:
         ("Traces: ns for an allocation or free, from an empty cache", "cold_ns"),
     ):
         _table(title, results, itemgetter(key), 0, median=statistics.median)
-    churn = {f"{n:,}": team.interleave(rounds, "traces.churn", n) for n in (100_000, 1_000_000)}
-    churn["100,000, under a budget"] = team.interleave(rounds, "traces.churn", 100_000, 4 << 30)
-    _table("ns for a hit, by the number of live blocks", churn, float, 0)
+
+
+def _blocks(team: Workers, rounds: int) -> None:
+    team.call(CACHING, "traces.build")
+    # The million comes last, because it leaves every allocator's tables large.
+    cases = {"100,000": (100_000,), "100,000, under a budget": (100_000, 4 << 30)}
+    cases["1,000,000"] = (1_000_000,)
+    results = {name: team.interleave(rounds, "traces.churn", *case) for name, case in cases.items()}
+    _table("ns for a hit, by the number of live blocks", results, float, 0)
 
 
 def _caps(team: Workers, rounds: int) -> None:
@@ -102,7 +108,14 @@ def _alone(team: Workers, rounds: int) -> None:
     team.call(POOL, "pool_alone.report", False)
 
 
-_PARTS = {"traces": _traces, "caps": _caps, "alone": _alone, "scenarios": _scenarios, "live": _live}
+_PARTS = {
+    "traces": _traces,
+    "blocks": _blocks,
+    "caps": _caps,
+    "alone": _alone,
+    "scenarios": _scenarios,
+    "live": _live,
+}
 
 
 def main() -> None:
