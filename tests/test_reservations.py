@@ -130,6 +130,8 @@ def test_bad_pointers_and_sizes_change_nothing(device):
             memory.d_malloc(size)
     with pytest.raises(ValueError, match="not the handle of a stream"):
         memory.d_malloc(1, stream=-1)
+    with pytest.raises(TypeError, match=r"expected a torch\.cuda\.Stream"):
+        memory.d_malloc(1, stream="side")
     with pytest.raises(ValueError, match="such as 16GiB"):
         SimulatedDevice("50%")
     assert torch_pool.stats(device) == before

@@ -55,6 +55,8 @@ class MemoryManager:
             if not 0 <= stream < 1 << 64:
                 raise ValueError(f"{stream} is not the handle of a stream")
             return stream
+        if not hasattr(stream, "cuda_stream"):
+            raise TypeError(f"expected a torch.cuda.Stream or its handle, not {stream!r}")
         if stream.device.index != self._device.ordinal:
             raise ValueError(f"the stream is on {stream.device}, not on {self._device}")
         return int(stream.cuda_stream)
