@@ -13,13 +13,11 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from torch_pool._compile import find_cuda_headers, join_layers  # noqa: E402
+from torch_pool._compile import find_cuda_headers, join_layers, script_folders  # noqa: E402
 
 
 def passes(*command: object) -> bool:
-    # The tools may be in this environment or in the one that it extends.
-    folders = [str(Path(entry).parent.parent.parent / "bin") for entry in sys.path]
-    path = os.pathsep.join([str(Path(sys.executable).parent), *folders, os.environ["PATH"]])
+    path = os.pathsep.join([*script_folders(), os.environ["PATH"]])
     result = subprocess.run(
         [str(part) for part in command],
         cwd=ROOT,

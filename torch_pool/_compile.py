@@ -24,10 +24,14 @@ def find_compiler() -> str:
     return found
 
 
+def script_folders() -> list[str]:
+    """Where pip puts programs, for this environment and any that it extends, activated or not."""
+    extended = (Path(entry).parent.parent.parent / "bin" for entry in sys.path)
+    return [str(folder) for folder in (Path(sys.executable).parent, *extended)]
+
+
 def find_ninja() -> str:
-    """Also where pip puts it, for an environment that was not activated."""
-    places = [os.environ.get("PATH", ""), str(Path(sys.executable).parent)]
-    places += [str(Path(entry).parent.parent.parent / "bin") for entry in sys.path]
+    places = [os.environ.get("PATH", ""), *script_folders()]
     if (found := shutil.which("ninja", path=os.pathsep.join(places))) is None:
         raise ToolchainError("ninja was not found; run `pip install ninja`")
     return found
@@ -82,8 +86,8 @@ def _cuda_libraries() -> list[str]:
     return ["-lc10_cuda", "-ltorch_cuda", f"'{loaded[0]}'" if loaded else "-lcudart"]
 
 
-def compile_extension(name: str, files: Sequence[Path], include: Path, folder: Path) -> Path:
-    """Compile `files` into `folder`, with CUDA if PyTorch has it. Returns the binary."""
+def compile_extension(name: str, files: Sequence[Path], include: Path, folder: Path) -> None:
+    """Compile `files` into `folder`/`name`.so, with CUDA if PyTorch has it."""
     import torch
     from torch.utils import cpp_extension
 
@@ -103,7 +107,6 @@ def compile_extension(name: str, files: Sequence[Path], include: Path, folder: P
         with_cuda=False,
         is_python_module=False,
     )
-    return folder / f"{name}.so"
 
 
 def join_layers(sources: Path, folder: Path) -> list[Path]:

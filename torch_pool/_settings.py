@@ -17,6 +17,10 @@ def _word(value: object) -> str:
     return str(value).strip().lower()
 
 
+def _nearest(word: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(word, known, n=1, cutoff=0)[0]
+
+
 def _parse_switch(value: object) -> bool:
     if _word(value) not in _SWITCHES:
         raise ValueError(f"{value!r} is neither on nor off")
@@ -42,7 +46,7 @@ def _parse_headroom(value: object) -> Size | None:
 
 def _parse_policy(value: object) -> str:
     if _word(value) not in _POLICIES:
-        (nearest,) = difflib.get_close_matches(_word(value), _POLICIES, n=1, cutoff=0)
+        nearest = _nearest(_word(value), _POLICIES)
         raise ValueError(f"{value!r} is not one of {', '.join(_POLICIES)}; did you mean {nearest}?")
     return _word(value)
 
@@ -67,9 +71,8 @@ def parse_settings(given: Mapping[str, object]) -> dict[str, object]:
     parsed = {}
     for name, value in given.items():
         if name not in _PARSERS:
-            (nearest,) = difflib.get_close_matches(name.lower(), _PARSERS, n=1, cutoff=0)
             raise ValueError(
-                f"unknown setting {name!r}; did you mean {nearest!r}?"
+                f"unknown setting {name!r}; did you mean {_nearest(name.lower(), _PARSERS)!r}?"
                 f" The settings are {', '.join(_PARSERS)}."
             )
         try:
