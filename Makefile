@@ -2,14 +2,15 @@
 # ARGS goes to pytest or to the benchmarks.
 
 PYTHON ?= python3
+OPERATIONS ?= 10000000
 VENV := build/venv
 RUN := $(VENV)/bin/python
 
-BASE := 'torch>=2.11,<2.15' setuptools $(if $(shell command -v ninja),,ninja)
-TEST := $(BASE) pytest numpy
+BASE := 'torch>=2.11,<2.15' rich setuptools $(if $(shell command -v ninja),,ninja)
+TEST := $(BASE) pytest numpy matplotlib hypothesis
 NEED = @$(PYTHON) scripts/make_venv.py $(VENV)
 
-.PHONY: demo test test-gpu bench lint clean
+.PHONY: demo test test-gpu stress bench lint clean
 
 demo:
 	$(NEED) $(BASE)
@@ -23,8 +24,13 @@ test-gpu:
 	$(NEED) $(TEST)
 	$(RUN) -m pytest tests/gpu $(ARGS)
 
+stress:
+	$(MAKE) -s -j$(shell nproc) -C tests/native
+	TORCH_POOL_STRESS_OPERATIONS=$(OPERATIONS) build/native-plain/tests threads_stress_everything_and_nothing_leaks
+	@echo "$(OPERATIONS) operations, and nothing was corrupted or leaked"
+
 bench:
-	$(NEED) $(BASE) transformers torchvision peft
+	$(NEED) $(BASE) matplotlib transformers torchvision peft
 	$(RUN) -m benchmarks $(ARGS)
 
 lint:

@@ -3,9 +3,9 @@
 import statistics
 
 from benchmarks import pool_alone, workers
-from benchmarks.tables import show
 from torch_pool._extension import missing_cuda, native
 from torch_pool._sizes import format_size
+from torch_pool._terminal import print_table
 
 _STEPS = 30
 _ROUNDS = 3
@@ -15,7 +15,7 @@ def main() -> None:
     if reason := missing_cuda():
         print(f"No GPU to train on ({reason}).")
         print("Replaying the shipped traces on a simulated device instead.", flush=True)
-        pool_alone.report(simulate=True)
+        pool_alone.table(simulate=True).show()
         return
     native()
     with workers.start([workers.CACHING, workers.POOL]) as team:
@@ -29,7 +29,7 @@ def main() -> None:
         )
         rows.append([name, format_size(int(live)), format_size(int(held)), f"{step:.1f} ms"])
     title = f"A 12-layer transformer, {_STEPS} training steps of varying length"
-    show(title, ["Allocator", "Peak live", "Peak held", "Step"], rows)
+    print_table(title, ["Allocator", "Peak live", "Peak held", "Step"], rows)
 
 
 if __name__ == "__main__":

@@ -1,30 +1,61 @@
 """What every measurement on the GPU needs."""
 
+import ctypes
 import gc
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from torch_pool._sizes import GIB
+from benchmarks import rmm_pool
+from torch_pool._sizes import GIB, MIB
 
 
 @contextmanager
 def empty_device() -> Iterator[None]:
     """Start with no peaks, and leave the whole device to the next allocator."""
     torch.cuda.init()
-    torch.cuda.reset_peak_memory_stats()
+    if not rmm_pool.is_installed():
+        torch.cuda.reset_peak_memory_stats()
     try:
         yield
     finally:
         gc.collect()
         torch.cuda.synchronize()
         torch._C._cuda_clearCublasWorkspaces()
-        torch.cuda.empty_cache()
+        rmm_pool.renew() if rmm_pool.is_installed() else torch.cuda.empty_cache()
+
+
+def peak_held() -> int:
+    return rmm_pool.held() if rmm_pool.is_installed() else torch.cuda.max_memory_reserved()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "out_of_memory", "bad_alloc", "ALLOC_FAILED")
+    return any(each in str(error) for each in words)
+
+
+@contextmanager
+def _all_taken_but(size: float) -> Iterator[None]:
+    cuda, ballast = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    excess = int(max(0, torch.cuda.mem_get_info()[0] - size)) // (2 * MIB) * 2 * MIB
+    if excess and cuda.cuMemAlloc_v2(ctypes.byref(ballast), ctypes.c_size_t(excess)) != 0:
+        raise RuntimeError("another process took memory while the cap was being set")
+    try:
+        yield
+    finally:
+        if excess:
+            cuda.cuMemFree_v2(ballast)
 
 
 @contextmanager
 def capped(size: float) -> Iterator[None]:
+    """A cap on the bytes held. For allocators that have none, the rest of the device is taken."""
+    if torch.cuda.get_allocator_backend() not in ("native", "torch_pool"):
+        with _all_taken_but(size):
+            yield
+        return
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction(min(1.0, size / total))
     try:
@@ -43,4 +74,6 @@ def keep_busy(seconds: float) -> None:
 
 
 def describe() -> str:
-    return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
+    query = ["nvidia-smi", "--id=0", "--query-gpu=driver_version", "--format=csv,noheader"]
+    driver = subprocess.check_output(query, text=True).strip()
+    return f"{torch.cuda.get_device_name()}, driver {driver}, PyTorch {torch.__version__}"

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from benchmarks.tables import show
-from torch_pool._replay import replay
+from benchmarks.tables import Runs, Table
+from torch_pool._replay import Conditions, replay
 from torch_pool._sizes import MIB, Size, format_size
-from torch_pool._traces import SHIPPED
+from torch_pool._traces import SHIPPED, load
 
 _CAP = 1.025
 
@@ -14,24 +14,21 @@ def _ratio(report: dict[str, Any]) -> str:
     return f"{report['peak_reserved_bytes'] / report['peak_live_bytes']:.3f}"
 
 
-def report(simulate: bool) -> None:
-    rows = []
+def table(simulate: bool) -> Table:
+    rows: dict[str, dict[str, Runs]] = {}
     for name in SHIPPED:
-        default, _ = replay(name, simulate=simulate)
-        small, _ = replay(name, simulate=simulate, settings={"page_size": 2 * MIB})
+        job = load(name)
+        default, _ = replay(job, Conditions(simulate))
+        small, _ = replay(job, Conditions(simulate, settings={"page_size": 2 * MIB}))
         cap = Size(int(_CAP * default["peak_live_bytes"]))
-        tight, _ = replay(name, simulate=simulate, capacity=cap)
-        rows.append(
-            [
-                name,
-                format_size(default["peak_live_bytes"]),
-                _ratio(default),
-                _ratio(small),
-                f"{tight['host_waits']} host waits" if tight["fits"] else "out of memory",
-                f"{default['modelled_driver_ms']:.0f}",
-                f"{sum(default['driver_calls_by_step'][6:]):,}",
-            ]
-        )
-    header = ["Trace", "Peak live", "Held / live", "With 2 MiB pages", f"Cap of {_CAP}"]
-    header += ["Modelled driver ms", "Driver calls after step 6"]
-    show(f"torch_pool alone, on {'a simulated device' if simulate else 'the GPU'}", header, rows)
+        tight, _ = replay(job, Conditions(simulate, cap))
+        waits = f"{tight['host_waits']} host waits" if tight["fits"] else None
+        rows[name] = {
+            "Peak live": [format_size(default["peak_live_bytes"])],
+            "Held / live": [_ratio(default)],
+            "With 2 MiB pages": [_ratio(small)],
+            f"Cap of {_CAP}": [waits],
+            "Modelled driver ms": [default["modelled_driver_ms"]],
+            "Driver calls after step 6": [sum(default["driver_calls_by_step"][6:])],
+        }
+    return Table(f"torch_pool alone, on {'a simulated device' if simulate else 'the GPU'}", rows)

@@ -1,23 +1,67 @@
-"""Results as Markdown tables, which read well in a terminal too."""
+"""Measurements as tables."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from torch_pool._terminal import markdown_table, print_table
+
+# One value for each round. None stands for out of memory, and a text is shown as it is.
+Runs = Sequence[float | str | None]
+
+_SUMMARIES: dict[str, Callable[[list[float]], float]] = {
+    "worst": max,
+    "mean": statistics.fmean,
+    "median": statistics.median,
+    "geometric mean": statistics.geometric_mean,
+}
 
 
-def spread(values: Sequence[float | None], digits: int) -> str:
-    """The median, and the range of the runs where it shows. None stands for out of memory."""
-    numbers = [value for value in values if value is not None]
-    if len(numbers) < len(values):
+def spread(values: Runs, digits: int) -> str:
+    """The median, and the range of the runs where it shows."""
+    if None in values:
         return "out of memory"
+    numbers = [value for value in values if isinstance(value, int | float)]
+    if not numbers:
+        return str(values[0])
     low, middle, high = (
         f"{value:,.{digits}f}" for value in (min(numbers), statistics.median(numbers), max(numbers))
     )
     return middle if low == high else f"{middle} ({low} to {high})"
 
 
-def show(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    print(f"\n### {title}\n")
-    for row in (header, ["-" * width for width in widths], *rows):
-        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        print(f"| {' | '.join(cells)} |", flush=True)
+@dataclass
+class Table:
+    title: str
+    rows: dict[str, dict[str, Runs]]
+    digits: int = 0
+    summaries: list[str] = field(default_factory=list)
+    machine: str = ""
+
+    @property
+    def columns(self) -> list[str]:
+        return list(next(iter(self.rows.values())))
+
+    def median(self, row: str, column: str) -> float | None:
+        """Of one cell, or a summary of the medians of a column."""
+        if row in self.summaries:
+            return _SUMMARIES[row]([self.median(each, column) or 0 for each in self.rows])
+        values = self.rows[row][column]
+        numbers = [value for value in values if isinstance(value, int | float)]
+        return statistics.median(numbers) if len(numbers) == len(values) else None
+
+    def show(self) -> None:
+        print_table(self.title, ["", *self.columns], self._cells())
+
+    def markdown(self) -> str:
+        return markdown_table(["", *self.columns], self._cells())
+
+    def _cells(self) -> list[list[str]]:
+        summaries = {
+            name: {column: [self.median(name, column)] for column in self.columns}
+            for name in self.summaries
+        }
+        return [
+            [name, *(spread(row[column], self.digits) for column in self.columns)]
+            for name, row in (self.rows | summaries).items()
+        ]

@@ -3,50 +3,33 @@
 import functools
 import math
 import statistics
-import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.device import capped
-from torch_pool import _build, _compile
+from benchmarks.device import capped, is_out_of_memory, peak_held
+from benchmarks.drivers import driver
 from torch_pool._traces import read_trace
 
-_FOLDER = Path(__file__).parent.parent / "build" / f"c10_replay-{torch.__version__}"
-
-
-def build() -> None:
-    """Compile the driver. One process does this before any loads it."""
-    sources = _build.source_folder()
-    files = [Path(__file__).with_name("c10_replay.cpp"), sources / "trace" / "trace.cpp"]
-    _FOLDER.mkdir(parents=True, exist_ok=True)
-    (_FOLDER / "lock").unlink(missing_ok=True)  # PyTorch would wait for ever on a killed build's.
-    _compile.compile_extension("c10_replay", files, sources, _FOLDER)
-
-
-@functools.cache
-def _driver() -> Any:
-    sys.path.append(str(_FOLDER))
-    return __import__("c10_replay")
+_STRETCH = 128
 
 
 @functools.cache
 def _trace(name: str) -> Any:
-    return _driver().Trace(read_trace(name))
+    return driver("c10_replay").Trace(read_trace(name))
 
 
 def measure(name: str) -> dict[str, float]:
     """Memory from a first replay, and times from a second."""
     trace = _trace(name)
-    cold = trace.replay()
-    held = torch.cuda.max_memory_reserved()
-    warm = trace.replay()
+    cold = trace.replay(_STRETCH)
+    held = peak_held()
+    warm = trace.replay(_STRETCH)
     return {
         "held_over_live": held / trace.peak_live,
-        "hit_ns": statistics.median(warm),
-        "warm_ns": statistics.fmean(warm),
-        "cold_ns": statistics.fmean(cold),
+        "hit": statistics.median(warm),
+        "warm": statistics.fmean(warm),
+        "cold": statistics.fmean(cold),
     }
 
 
@@ -56,9 +39,9 @@ def under_cap(name: str, times_live: float) -> dict[str, int]:
     torch.cuda.reset_accumulated_memory_stats()
     with capped(times_live * trace.peak_live):
         try:
-            trace.replay()
+            trace.replay(_STRETCH)
         except RuntimeError as error:
-            if "out of memory" not in str(error):
+            if not is_out_of_memory(error):
                 raise
             return {"fits": False, "host_waits": 0}
     return {"fits": True, "host_waits": torch.cuda.memory_stats()["num_sync_all_streams"]}
@@ -66,4 +49,20 @@ def under_cap(name: str, times_live: float) -> dict[str, int]:
 
 def churn(live_blocks: int, cap: float = math.inf) -> float:
     with capped(cap):
-        return float(_driver().churn(live_blocks))
+        return float(driver("c10_replay").churn(live_blocks))
+
+
+def latencies() -> dict[str, float]:
+    def tail(times: list[float]) -> float:
+        return statistics.quantiles(times, n=1000)[-1]
+
+    trace = _trace("llama_sft")
+    results = {
+        f"99.9th percentile, {which} replay of `llama_sft`": tail(trace.replay(1))
+        for which in ("first", "second")
+    }
+    for count in (1, 4, 8):
+        each, times = driver("c10_replay").contend(count)
+        label = f"{count} thread{'s' * (count > 1)}"
+        results |= {f"{label}: wall time a call": each, f"{label}: 99.9th percentile": tail(times)}
+    return results

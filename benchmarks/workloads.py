@@ -47,7 +47,7 @@ def _language_trainer(model: Any, batch: int, length: Callable[[], int]) -> Step
     return _trainer(model.train(), loss)
 
 
-def _llama() -> Any:
+def llama() -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -71,7 +71,7 @@ def gpt2_fixed(shapes: random.Random) -> Step:
 
 
 def llama_sft(shapes: random.Random) -> Step:
-    model = _llama()
+    model = llama()
     model.gradient_checkpointing_enable()
     return _language_trainer(model, 4, lambda: _length(shapes, 800))
 
@@ -79,12 +79,12 @@ def llama_sft(shapes: random.Random) -> Step:
 def llama_lora(shapes: random.Random) -> Step:
     from peft import LoraConfig, get_peft_model
 
-    model = get_peft_model(_llama(), LoraConfig(r=16, target_modules="all-linear"))
+    model = get_peft_model(llama(), LoraConfig(r=16, target_modules="all-linear"))
     return _language_trainer(model, 2, lambda: _length(shapes, 700))
 
 
 def llama_generate(shapes: random.Random) -> Step:
-    model = _llama().eval()
+    model = llama().eval()
 
     def step() -> None:
         prompts = _tokens(shapes.randint(24, 96), _length(shapes, 700))
@@ -159,9 +159,9 @@ def offload_streams(shapes: random.Random) -> Step:
     return step
 
 
-def transformer(shapes: random.Random) -> Step:
-    """Needs nothing but PyTorch, and sizes its batch to the GPU."""
-    batch = max(1, min(16, torch.cuda.mem_get_info()[0] >> 32))
+def transformer(shapes: random.Random, batch: int = 0) -> Step:
+    """Needs nothing but PyTorch, and by default sizes its batch to the GPU."""
+    batch = batch or max(1, min(16, torch.cuda.mem_get_info()[0] >> 32))
     layer = nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True, norm_first=True)
     encoder = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
     model = nn.Sequential(nn.Embedding(32_000, 768), encoder, nn.Linear(768, 32_000))
@@ -171,6 +171,26 @@ def transformer(shapes: random.Random) -> Step:
         return nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
 
     return _trainer(model, loss)
+
+
+def small_batch_generator(tokens: int) -> Step:
+    """Launch-bound: the GPU finishes each kernel before the host has queued the next."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    model, prompt = llama().eval(), _tokens(1, 32)
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
+    return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **lengths)
+
+
+def tokens_a_second() -> float:
+    tokens, rates = 16, []
+    with torch.device("cuda"):
+        generate = small_batch_generator(tokens)
+        for _ in range(7):
+            start = time.perf_counter()
+            generate()
+            torch.cuda.synchronize()
+            rates.append(tokens / (time.perf_counter() - start))
+    return statistics.median(rates[1:])
 
 
 # How many steps of each are timed.
@@ -190,7 +210,11 @@ def measure(name: str, steps: int) -> dict[str, float]:
     torch.manual_seed(0)
     # cuDNN's attention compiles for every new length, which would drown the allocator.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    torch.set_default_device("cuda")
+    with torch.device("cuda"):
+        return _time_steps(name, steps)
+
+
+def _time_steps(name: str, steps: int) -> dict[str, float]:
     step = globals()[name](random.Random(0))
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

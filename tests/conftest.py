@@ -5,6 +5,8 @@ import sys
 import pytest
 from support import ROOT, run
 
+pytest.register_assert_rewrite("memory_cases")
+
 
 def pytest_addoption(parser):
     parser.addoption("--sanitize", action="store_true", help="run the C++ tests under sanitizers")

@@ -63,9 +63,10 @@ def test_lagging_streams_keep_their_memory(replay):
         gzip.compress(TRACE.encode()),
         TRACE.replace("\n", "\r\n").encode("utf-8-sig"),
         TRACE.replace("\n", "\r"),
+        TRACE.encode("utf-16"),
         "# a job\n\n" + TRACE.replace(" ", "\t ").replace("s\n", "s  # step\n").rstrip(),
     ],
-    ids=["xz", "gzip", "windows", "carriage returns", "edited"],
+    ids=["xz", "gzip", "windows", "carriage returns", "PowerShell", "edited"],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(replay, saved):
     assert replay(saved) == replay(TRACE)
@@ -82,7 +83,9 @@ def test_a_trace_reads_the_same_however_it_was_saved(replay, saved):
         ("a 1 0\nf 1\n", "line 2: allocation 1 has not been made"),
         ("a 1 0\nf 0\nu 0 1\n", "line 3: allocation 0 was freed already"),
         (f"a {2**63} 0\n", "line 1: the size is too large"),
-        (b"\x80\x04\x95", "line 1: unknown event"),
+        (b"\x89\x04\x95", "line 1: unknown event"),
+        (b"\x80\x04\x95", "the pickle is damaged"),
+        ("# torch_pool trace, version 2\na 1 0\n", "format version '2'"),
         (lzma.compress(TRACE.encode())[:-20], "cannot be read"),
     ],
 )
@@ -90,6 +93,26 @@ def test_a_bad_trace_names_the_line_and_the_cause(replay, content, cause):
     message = replay(content)
     assert "job.trace: " in message
     assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("filler", "cause"),
+    [(b"0", "line 2: longer than 1048576 bytes"), (b"s\n", "holds more than 1.00 GiB")],
+)
+def test_a_decompression_bomb_is_refused(replay, filler, cause):
+    assert cause in replay(gzip.compress(b"a 1 0\n") + gzip.compress(filler * (16 * MIB)) * 80)
+
+
+def test_the_smallest_capacity_fits_and_a_page_less_does_not(replay):
+    smallest = replay(TRACE, "--smallest")["smallest_capacity_bytes"]
+    assert replay(TRACE, "--capacity", str(smallest))["fits"]
+    assert not replay(TRACE, "--capacity", str(smallest - 2 * MIB))["fits"]
+    assert replay(f"a {2**60} 0", "--smallest")["smallest_capacity_bytes"] is None
+
+
+def test_a_replay_says_how_much_would_spill(replay):
+    report = replay(TRACE, "--capacity", "12g", "--set", "spill=8g")
+    assert (report["fits"], report["peak_spilled_bytes"]) == (True, 4 * GIB)
 
 
 def test_a_missing_trace_lists_the_shipped_ones(capsys):

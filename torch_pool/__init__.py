@@ -2,21 +2,34 @@
 
 import typing as _typing
 
+from torch_pool._allocation import Allocation
+from torch_pool._context import ContextFlags, CudaContext
+from torch_pool._cupy import cupy_allocator
+from torch_pool._device_ptr import DevicePtr
 from torch_pool._devices import SimulatedDevice
 from torch_pool._enable import enable, is_enabled
 from torch_pool._enable import enable_from_environment as _enable_from_environment
 from torch_pool._guard import GuardStats, MemoryGuard, OomInfo, Registration, guard
 from torch_pool._manager import MemoryManager
+from torch_pool._memory_pool import MemoryPool
+from torch_pool._pausing import pause, region, resume, unspill
 from torch_pool._pressure import Pressure
+from torch_pool._recording import mark_step
 from torch_pool._reservation import MemoryReservation, reserve
 from torch_pool._scopes import plain_memory
 from torch_pool._stats import Stats, stats, summary
+from torch_pool._streams import CudaStream
 from torch_pool._tracking import TrackedScope, track
 
 __version__ = "0.1.0"
 __all__ = [
+    "Allocation",
     "BudgetExceeded",
     "ClosedError",
+    "ContextFlags",
+    "CudaContext",
+    "CudaStream",
+    "DevicePtr",
     "DriverError",
     "Error",
     "GuardStats",
@@ -24,22 +37,32 @@ __all__ = [
     "InvalidSizeError",
     "MemoryGuard",
     "MemoryManager",
+    "MemoryPool",
     "MemoryReservation",
     "OomInfo",
+    "OutOfBoundsError",
     "OutOfMemoryError",
+    "PauseError",
     "Pressure",
     "Registration",
     "SimulatedDevice",
     "Stats",
     "TrackedScope",
+    "WrongKindError",
+    "cupy_allocator",
     "enable",
     "guard",
     "is_enabled",
+    "mark_step",
+    "pause",
     "plain_memory",
+    "region",
     "reserve",
+    "resume",
     "stats",
     "summary",
     "track",
+    "unspill",
 ]
 
 if _typing.TYPE_CHECKING:
@@ -50,7 +73,10 @@ if _typing.TYPE_CHECKING:
         Error,
         InvalidPointerError,
         InvalidSizeError,
+        OutOfBoundsError,
         OutOfMemoryError,
+        PauseError,
+        WrongKindError,
     )
 else:
 

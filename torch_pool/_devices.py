@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -27,10 +28,18 @@ class Device:
     def current_stream(self) -> int:
         return 0 if self.is_simulated else int(native().current_stream(self.ordinal))
 
+    def configure(self, settings: Mapping[str, object]) -> None:
+        """`settings` are parsed already."""
+        self.core.configure(to_native(settings), self.current_stream())
+        if "trace" in settings:
+            self.core.trace_to(settings["trace"])
+
     def bytes_of(self, size: object) -> int:
         return parse_size(size).of(self.core.capacity)
 
     def positive_bytes_of(self, size: object) -> int:
+        if type(size) is int and 0 < size < 1 << 60:
+            return size
         from torch_pool._errors import InvalidSizeError
 
         try:
@@ -57,9 +66,8 @@ class SimulatedDevice:
         if size == 0:
             raise ValueError(f"a simulated device needs a size such as 16GiB, not {capacity!r}")
         self._driver = native().SimDriver(size)
-        self._device = Device(
-            self._driver.guard(to_native(parse_settings(settings))), is_simulated=True
-        )
+        self._device = Device(self._driver.guard(), is_simulated=True)
+        self._device.configure(parse_settings(settings))
 
     @property
     def capacity(self) -> int:
@@ -95,6 +103,8 @@ class SimulatedDevice:
 def resolve(device: DeviceLike) -> Device:
     if isinstance(device, SimulatedDevice):
         return device._device
+    if type(device) is int and device in _GPUS:
+        return _GPUS[device]
     if reason := missing_cuda():
         raise RuntimeError(f"{reason}. To go without a GPU, pass device=SimulatedDevice('16GiB').")
     return _gpu(index_of(device))

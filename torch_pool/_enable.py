@@ -4,8 +4,10 @@ import functools
 import os
 import threading
 import warnings
+from typing import cast
 
 from torch_pool._extension import missing_cuda, native
+from torch_pool._recording import record_every_gpu
 from torch_pool._settings import parse_settings, settings_from_environment, to_native
 
 _TOO_LATE = (
@@ -56,6 +58,10 @@ def enable(**settings: object) -> None:
             _install()
             _enabled = True
         native().configure(to_native(given | _forced_settings()))
+        if "pinned" in given:
+            native().use_pinned_pool(given["pinned"])
+        if "trace" in given:
+            record_every_gpu(cast("str | None", given["trace"]))
 
 
 def enable_from_environment() -> None:

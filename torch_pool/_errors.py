@@ -38,6 +38,18 @@ class InvalidPointerError(Error, ValueError):
     """A pointer is null, unknown or freed already."""
 
 
+class OutOfBoundsError(Error, ValueError):
+    """A copy, an offset or a view leaves its buffer."""
+
+
+class WrongKindError(Error, TypeError):
+    """Memory is not of the kind that the call needs: device, host, pinned or contiguous."""
+
+
+class PauseError(Error):
+    """A pause or resume cannot be done now, or the memory is paused."""
+
+
 class ClosedError(Error):
     """An object was used after it was closed."""
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from torch_pool._devices import Device, DeviceLike, resolve
 from torch_pool._extension import native
 from torch_pool._pressure import Listener, Listeners, Pressure
-from torch_pool._settings import parse_settings, to_native
+from torch_pool._settings import parse_settings
 from torch_pool._sizes import MIB, parse_duration
 
 
@@ -67,7 +67,9 @@ class MemoryGuard:
 
     def configure(self, **settings: object) -> None:
         """Change settings, as `enable()` does, for this device alone."""
-        self._core.configure(to_native(parse_settings(settings)), self._device.current_stream())
+        if "pinned" in settings:
+            raise ValueError("pinned memory serves every device; pass that setting to enable()")
+        self._device.configure(parse_settings(settings))
 
     @property
     def budget(self) -> int | None:

@@ -51,6 +51,21 @@ def _parse_policy(value: object) -> str:
     return _word(value)
 
 
+def _parse_trace_file(value: object) -> str | None:
+    if _word(value) == "none" or _SWITCHES.get(_word(value)) is False:
+        return None
+    if not isinstance(value, str | os.PathLike) or _word(value) in ("", *_SWITCHES):
+        raise ValueError(f"{value!r} is not the name of a file to record to")
+    path = os.path.abspath(os.path.expanduser(os.fspath(value).strip()))
+    if path.endswith((".xz", ".gz")):
+        raise ValueError(f"{path} would be plain text; name it so, and compress it afterwards")
+    if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path)):
+        raise ValueError(f"{path} is not a file in a folder that exists")
+    if not os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK):
+        raise ValueError(f"{path} cannot be written")
+    return path
+
+
 # The defaults are in csrc/pool/settings.h, and docs/settings.md explains each.
 _PARSERS: dict[str, Callable[[object], object]] = {
     "page_size": _parse_page_size,
@@ -63,6 +78,9 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "headroom": _parse_headroom,
     "on_oom": _parse_policy,
     "oom_timeout": parse_duration,
+    "spill": _parse_cap,
+    "pinned": _parse_switch,
+    "trace": _parse_trace_file,
 }
 
 
@@ -106,7 +124,8 @@ def settings_from_environment() -> dict[str, object] | None:
 
 
 def to_native(settings: Mapping[str, object]) -> dict[str, object]:
-    result = dict(settings)
+    """The settings that a pool holds itself."""
+    result = {name: value for name, value in settings.items() if name not in ("pinned", "trace")}
     for name, value in settings.items():
         if isinstance(value, Size):
             result[name] = native().Quantity(value.bytes, value.share)

@@ -31,6 +31,10 @@ class Stats:
     driver_calls: int
     stream_waits: int
     host_waits: int
+    spilled_bytes: int = 0
+    peak_spilled_bytes: int = 0
+    paused_bytes: int = 0
+    host_bytes: int = 0
 
 
 def stats(device: DeviceLike = None) -> Stats:
@@ -39,7 +43,8 @@ def stats(device: DeviceLike = None) -> Stats:
         return Stats(device=0, **resolve(device).core.stats())
     require_enabled()
     index = index_of(device)
-    return Stats(device=index, **native().stats(index))
+    fields = resolve(index).core.stats() if native().is_started() else native().no_stats()
+    return Stats(device=index, **fields)
 
 
 def summary(device: DeviceLike = None) -> str:
@@ -49,23 +54,31 @@ def summary(device: DeviceLike = None) -> str:
     return f"torch_pool on {where}\n{format_stats(current)}"
 
 
-def format_stats(s: Stats) -> str:
+def memory_rows(s: Stats) -> list[tuple[str, str, str, str]]:
+    """A name, the size now and at its peak, and a meaning."""
     rows = [
         ("live", s.live_bytes, s.peak_live_bytes, "in tensors"),
         ("pending", s.pending_bytes, s.peak_pending_bytes, "freed, waiting on other streams"),
         ("stranded", s.stranded_bytes, s.peak_stranded_bytes, "free, in partly used pages"),
         ("held", s.held_bytes, s.peak_held_bytes, "taken from the device"),
     ]
-    return "\n".join(
-        [
-            f"{'now':>22}{'peak':>13}",
-            *(
-                f"{name:<9}{format_size(now):>13}{format_size(peak):>13}  {meaning}"
-                for name, now, peak, meaning in rows
-            ),
-            f"pages: {s.pages_created:,} created, {s.pages_moved:,} moved,"
-            f" {s.pages_released:,} released",
-            f"driver calls: {s.driver_calls:,}; waits: {s.stream_waits:,} on the GPU,"
-            f" {s.host_waits:,} on the host",
-        ]
+    if s.peak_spilled_bytes:
+        rows.append(("spilled", s.spilled_bytes, s.peak_spilled_bytes, "in host pages"))
+    table = [(name, format_size(now), format_size(peak), text) for name, now, peak, text in rows]
+    if s.paused_bytes:
+        table.append(("paused", format_size(s.paused_bytes), "", "what resume() needs"))
+    return table
+
+
+def format_activity(s: Stats) -> str:
+    return (
+        f"pages: {s.pages_created:,} created, {s.pages_moved:,} moved,"
+        f" {s.pages_released:,} released\n"
+        f"driver calls: {s.driver_calls:,}; waits: {s.stream_waits:,} on the GPU,"
+        f" {s.host_waits:,} on the host"
     )
+
+
+def format_stats(s: Stats) -> str:
+    rows = (f"{name:<9}{now:>13}{peak:>13}  {text}" for name, now, peak, text in memory_rows(s))
+    return "\n".join([f"{'now':>22}{'peak':>13}", *rows, format_activity(s)])

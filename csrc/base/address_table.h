@@ -42,7 +42,7 @@ class AddressTable {
   template <typename Visit>
   void for_each(const Visit& visit) const {
     for (const Slot& slot : slots_) {
-      if (slot.record != nullptr) visit(*slot.record);
+      if (slot.record != nullptr) visit(slot.address, *slot.record);
     }
   }
 

@@ -27,6 +27,18 @@ class DriverError : public Error {
   Cause cause_;
 };
 
+/// Memory other than a device's pool has run out: the host's, or that of a fixed pool.
+class Exhausted : public Error {
+ public:
+  Exhausted(const std::string& message, std::size_t requested)
+      : Error(message), requested_(requested) {}
+
+  [[nodiscard]] std::size_t requested() const { return requested_; }
+
+ private:
+  std::size_t requested_;
+};
+
 /// `what`, followed by the system's words for the error number `code`.
 inline std::string with_reason(const std::string& what, int code) {
   return what + ": " + std::generic_category().message(code);
@@ -41,6 +53,16 @@ bool attempt(const Step& step) {
   } catch (const DriverError&) {
     return false;
   }
+}
+
+/// Runs a step that cannot be left out, such as a roll-back. Only a dead device fails every try.
+template <typename Step>
+void insist(const Step& step) {
+  constexpr int kTries = 16;
+  for (int tried = 1; tried < kTries; ++tried) {
+    if (attempt(step)) return;
+  }
+  step();
 }
 
 [[noreturn]] inline void fail_check(const char* file, int line, const char* message) {

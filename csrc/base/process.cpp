@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <fstream>
 
 namespace torch_pool {
@@ -11,6 +12,12 @@ namespace torch_pool {
 void watch_for_forks() {
   [[maybe_unused]] static const int registered =
       pthread_atfork(nullptr, nullptr, [] { detail::forked.store(true); });
+}
+
+void block_signals_on_this_thread() {
+  sigset_t all{};
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
 }
 
 Bytes addresses_left_to_process() {

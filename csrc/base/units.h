@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace torch_pool {
 
@@ -14,7 +16,7 @@ inline constexpr Bytes kGiB = Bytes{1} << 30U;
 inline constexpr Bytes kTiB = Bytes{1} << 40U;
 inline constexpr Bytes kUnlimited = ~Bytes{0};
 
-/// An address on a device. The host never dereferences one.
+/// An address on a device or on the host: CUDA gives both one space.
 enum class Address : std::uintptr_t {};
 
 /// A queue of device work. `Stream{}` is the default stream.
@@ -53,7 +55,18 @@ struct Range {
   [[nodiscard]] constexpr bool overlaps(Range other) const {
     return start < other.end() && other.start < end();
   }
+  /// The part that lies in `other`, which must overlap it.
+  [[nodiscard]] constexpr Range within(Range other) const {
+    const Address first = std::max(start, other.start);
+    return {first, std::min(end(), other.end()) - first};
+  }
 };
+
+/// Appends a range that lies above the others, as part of the last one if the two adjoin.
+inline void append_joined(std::vector<Range>& ranges, Range range) {
+  if (ranges.empty() || ranges.back().end() != range.start) ranges.push_back({range.start, 0});
+  ranges.back().size += range.size;
+}
 
 constexpr Bytes round_down(Bytes size, Bytes unit) { return size / unit * unit; }
 constexpr Bytes round_up(Bytes size, Bytes unit) { return round_down(size + unit - 1, unit); }

@@ -8,6 +8,7 @@ namespace torch_pool {
 // and the symbols that fill them both follow it.
 #define TP_CUDA_CALLS(X)            \
   X(cuCtxGetCurrent)                \
+  X(cuCtxGetFlags)                  \
   X(cuCtxPopCurrent)                \
   X(cuCtxPushCurrent)               \
   X(cuCtxSetCurrent)                \
@@ -16,6 +17,7 @@ namespace torch_pool {
   X(cuDeviceGetAttribute)           \
   X(cuDeviceGetPCIBusId)            \
   X(cuDevicePrimaryCtxRetain)       \
+  X(cuDevicePrimaryCtxSetFlags)     \
   X(cuDeviceTotalMem)               \
   X(cuDriverGetVersion)             \
   X(cuEventCreate)                  \
@@ -32,21 +34,30 @@ namespace torch_pool {
   X(cuMemAddressFree)               \
   X(cuMemAddressReserve)            \
   X(cuMemAlloc)                     \
+  X(cuMemAllocManaged)              \
   X(cuMemCreate)                    \
   X(cuMemExportToShareableHandle)   \
   X(cuMemFree)                      \
+  X(cuMemFreeHost)                  \
   X(cuMemGetAllocationGranularity)  \
   X(cuMemGetInfo)                   \
+  X(cuMemHostAlloc)                 \
+  X(cuMemHostRegister)              \
+  X(cuMemHostUnregister)            \
   X(cuMemImportFromShareableHandle) \
   X(cuMemMap)                       \
   X(cuMemRelease)                   \
   X(cuMemSetAccess)                 \
   X(cuMemUnmap)                     \
-  X(cuMemcpyDtoH)                   \
+  X(cuMemcpyAsync)                  \
   X(cuMemsetD8Async)                \
-  X(cuStreamCreate)                 \
+  X(cuPointerGetAttribute)          \
+  X(cuStreamCreateWithPriority)     \
   X(cuStreamDestroy)                \
+  X(cuStreamGetFlags)               \
+  X(cuStreamGetPriority)            \
   X(cuStreamIsCapturing)            \
+  X(cuStreamQuery)                  \
   X(cuStreamWaitEvent)              \
   X(cuThreadExchangeStreamCaptureMode)
 

@@ -10,6 +10,7 @@
 #include "base/errors.h"
 #include "driver/cuda_api.h"
 #include "driver/cuda_nvml.h"
+#include "driver/cuda_pinned.h"
 
 // Calls the driver, and throws an error that names the call if it fails.
 #define TP_CUDA(call, ...) api_.check(api_.call(__VA_ARGS__), #call)
@@ -19,8 +20,7 @@ namespace {
 
 class CudaDriver final : public Driver {
  public:
-  explicit CudaDriver(int ordinal) {
-    TP_CUDA(cuDeviceGet, &device_, ordinal);
+  explicit CudaDriver(int ordinal) : device_(device_numbered(ordinal)) {
     TP_CUDA(cuDeviceTotalMem, &traits_.capacity, device_);
     traits_.ordinal = ordinal;
     traits_.has_fences = api_.record_context_event != nullptr;
@@ -60,13 +60,28 @@ class CudaDriver final : public Driver {
     return nvml_process_memory(bus.data());
   }
 
+  HostMemory host_memory() override { return read_host_memory(); }
+
+  std::uintptr_t context_handle() override { return reinterpret_cast<std::uintptr_t>(context()); }
+  void push_context() override { TP_CUDA(cuCtxPushCurrent, context()); }
+  void pop_context() override {
+    CUcontext popped = nullptr;
+    TP_CUDA(cuCtxPopCurrent, &popped);
+  }
+
+  Schedule schedule() override { return static_cast<Schedule>(flags() & CU_CTX_SCHED_MASK); }
+
+  void set_schedule(Schedule schedule) override {
+    // The context reports the flag for mapped host memory, but this call refuses it.
+    const unsigned others = flags() & ~unsigned{CU_CTX_SCHED_MASK | CU_CTX_MAP_HOST};
+    TP_CUDA(cuDevicePrimaryCtxSetFlags, device_, others | static_cast<unsigned>(schedule));
+  }
+
   std::optional<Address> reserve_addresses(Bytes size) override {
     const Scope scope(*this);
     CUdeviceptr start = 0;
     const CUresult result = api_.cuMemAddressReserve(&start, size, traits_.granularity, 0, 0);
-    if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
-    api_.check(result, "cuMemAddressReserve");
-    return Address{start};
+    return unless_full(Address{start}, result, "cuMemAddressReserve");
   }
 
   void free_addresses(Range range) override {
@@ -90,6 +105,17 @@ class CudaDriver final : public Driver {
       // WSL2 advertises extras that fail in use, so the first page tries again with fewer.
       if (extras_proven_ || extras == Extras::none) api_.check(result, "cuMemCreate");
     }
+  }
+
+  std::optional<PageHandle> create_host_page(Bytes size) override {
+    const Scope scope(*this);
+    CUmemAllocationProp properties = page_properties(Extras::none);
+    properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+    // The nearest node, which is -1 on a machine that has none, and must then be given as 0.
+    properties.location.id = std::max(0, attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID));
+    CUmemGenericAllocationHandle page = 0;
+    const CUresult result = api_.cuMemCreate(&page, size, &properties, 0);
+    return unless_full(PageHandle{page}, result, "cuMemCreate");
   }
 
   void release_page(PageHandle page) override {
@@ -139,9 +165,7 @@ class CudaDriver final : public Driver {
     const Scope scope(*this);
     CUdeviceptr start = 0;
     const CUresult result = api_.cuMemAlloc(&start, size);
-    if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
-    api_.check(result, "cuMemAlloc");
-    return Address{start};
+    return unless_full(Address{start}, result, "cuMemAlloc");
   }
 
   void free_segment(Address segment) override {
@@ -171,6 +195,33 @@ class CudaDriver final : public Driver {
     TP_CUDA(cuIpcCloseMemHandle, raw(imported));
   }
 
+  std::optional<Address> allocate_pinned(Bytes size, PinOptions options) override {
+    const Scope scope(*this);
+    return pinner_.allocate(size, options);
+  }
+
+  void free_pinned(Range range) override {
+    const Scope scope(*this);
+    pinner_.free(range);
+  }
+
+  bool is_pinned(Address address) override {
+    const Scope scope(*this);
+    unsigned type = 0;
+    const CUresult result =
+        api_.cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, raw(address));
+    if (result == CUDA_ERROR_INVALID_VALUE) return false;  // Memory that CUDA has never seen.
+    api_.check(result, "cuPointerGetAttribute");
+    return type == CU_MEMORYTYPE_HOST;
+  }
+
+  std::optional<Address> allocate_unified(Bytes size) override {
+    const Scope scope(*this);
+    CUdeviceptr start = 0;
+    const CUresult result = api_.cuMemAllocManaged(&start, size, CU_MEM_ATTACH_GLOBAL);
+    return unless_full(Address{start}, result, "cuMemAllocManaged");
+  }
+
   EventHandle record_event(Stream stream) override {
     return record("cuEventRecord",
                   [&](CUevent event) { return api_.cuEventRecord(event, handle(stream)); });
@@ -191,10 +242,7 @@ class CudaDriver final : public Driver {
 
   bool has_passed(EventHandle event) override {
     const Scope scope(*this);
-    const CUresult result = api_.cuEventQuery(handle(event));
-    if (result == CUDA_ERROR_NOT_READY) return false;
-    api_.check(result, "cuEventQuery");
-    return true;
+    return is_ready(api_.cuEventQuery(handle(event)), "cuEventQuery");
   }
 
   void stream_wait(Stream stream, EventHandle event) override {
@@ -212,16 +260,31 @@ class CudaDriver final : public Driver {
     TP_CUDA(cuCtxSynchronize);
   }
 
-  Stream create_stream() override {
+  Stream create_stream(StreamOptions options) override {
     const Scope scope(*this);
     CUstream stream = nullptr;
-    TP_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+    TP_CUDA(cuStreamCreateWithPriority, &stream,
+            options.non_blocking ? CU_STREAM_NON_BLOCKING : CU_STREAM_DEFAULT, options.priority);
     return from_pointer<Stream>(stream);
+  }
+
+  StreamOptions options_of(Stream stream) override {
+    const Scope scope(*this);
+    int priority = 0;
+    unsigned flags = 0;
+    TP_CUDA(cuStreamGetPriority, handle(stream), &priority);
+    TP_CUDA(cuStreamGetFlags, handle(stream), &flags);
+    return {priority, (flags & CU_STREAM_NON_BLOCKING) != 0};
   }
 
   void destroy_stream(Stream stream) override {
     const Scope scope(*this);
     TP_CUDA(cuStreamDestroy, handle(stream));
+  }
+
+  bool is_idle(Stream stream) override {
+    const Scope scope(*this);
+    return is_ready(api_.cuStreamQuery(handle(stream)), "cuStreamQuery");
   }
 
   bool is_capturing(Stream stream) override {
@@ -239,10 +302,9 @@ class CudaDriver final : public Driver {
     TP_CUDA(cuMemsetD8Async, raw(range.start), value, range.size, handle(stream));
   }
 
-  void read(Address from, std::span<std::uint8_t> to) override {
+  void copy(Stream stream, Address to, Range from) override {
     const Scope scope(*this);
-    TP_CUDA(cuCtxSynchronize);
-    TP_CUDA(cuMemcpyDtoH, to.data(), raw(from), to.size());
+    TP_CUDA(cuMemcpyAsync, raw(to), raw(from.start), from.size, handle(stream));
   }
 
  private:
@@ -301,9 +363,37 @@ class CudaDriver final : public Driver {
     if (current == nullptr) TP_CUDA(cuCtxSetCurrent, context());
   }
 
-  [[nodiscard]] bool supports(CUdevice_attribute attribute) const {
+  [[nodiscard]] CUdevice device_numbered(int ordinal) const {
+    CUdevice device = 0;
+    TP_CUDA(cuDeviceGet, &device, ordinal);
+    return device;
+  }
+
+  [[nodiscard]] unsigned flags() {
+    const Scope scope(*this);
+    unsigned flags = 0;
+    TP_CUDA(cuCtxGetFlags, &flags);
+    return flags;
+  }
+
+  /// Zero if the driver is too old to know the attribute.
+  [[nodiscard]] int attribute(CUdevice_attribute name) const {
     int value = 0;
-    return api_.cuDeviceGetAttribute(&value, attribute, device_) == CUDA_SUCCESS && value != 0;
+    return api_.cuDeviceGetAttribute(&value, name, device_) == CUDA_SUCCESS ? value : 0;
+  }
+  [[nodiscard]] bool supports(CUdevice_attribute name) const { return attribute(name) != 0; }
+
+  [[nodiscard]] bool is_ready(CUresult result, const char* call) const {
+    if (result != CUDA_ERROR_NOT_READY) api_.check(result, call);
+    return result == CUDA_SUCCESS;
+  }
+
+  template <typename Value>
+  [[nodiscard]] std::optional<Value> unless_full(Value value, CUresult result,
+                                                 const char* call) const {
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
+    api_.check(result, call);
+    return value;
   }
 
   [[nodiscard]] CUmemAllocationProp page_properties(Extras extras) const {
@@ -341,7 +431,8 @@ class CudaDriver final : public Driver {
   }
 
   const CudaApi& api_ = CudaApi::get();
-  CUdevice device_ = 0;
+  CUdevice device_;
+  CudaPinner pinner_{supports(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)};
   DeviceTraits traits_;
   std::atomic<CUcontext> context_{nullptr};
   std::atomic<Extras> extras_{Extras::rdma};

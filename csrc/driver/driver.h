@@ -6,12 +6,32 @@
 #include <string>
 
 #include "base/descriptor.h"
+#include "base/host_memory.h"
 #include "base/units.h"
 
 namespace torch_pool {
 
 enum class PageHandle : std::uint64_t {};
 enum class EventHandle : std::uintptr_t {};
+
+/// Where the bytes of a page are.
+enum class Place : std::uint8_t { device, host };
+
+/// How a host thread waits for the device. The values are CUDA's.
+enum class Schedule : std::uint8_t { automatic = 0, spin = 1, yield = 2, blocking_sync = 4 };
+
+struct StreamOptions {
+  int priority = 0;          ///< Lower runs first.
+  bool non_blocking = true;  ///< Whether it is free of the default stream's order.
+
+  auto operator<=>(const StreamOptions&) const = default;
+};
+
+struct PinOptions {
+  bool portable = true;  ///< Pinned for every device.
+  bool mapped = true;    ///< Kernels may use it.
+  bool write_combined = false;
+};
 
 /// What a device offers. Known without creating a context on it.
 struct DeviceTraits {
@@ -36,6 +56,15 @@ class Driver {
   [[nodiscard]] virtual Bytes free_memory() = 0;
   /// All that this process has on the device, CUDA's own memory too, where that can be known.
   [[nodiscard]] virtual std::optional<Bytes> process_memory() = 0;
+  [[nodiscard]] virtual HostMemory host_memory() = 0;
+
+  /// The handle of the device's primary context, which is never released.
+  [[nodiscard]] virtual std::uintptr_t context_handle() = 0;
+  /// Makes that context the calling thread's, until `pop_context`.
+  virtual void push_context() = 0;
+  virtual void pop_context() = 0;
+  [[nodiscard]] virtual Schedule schedule() = 0;
+  virtual void set_schedule(Schedule schedule) = 0;
 
   /// Empty when the process has too few addresses left.
   [[nodiscard]] virtual std::optional<Address> reserve_addresses(Bytes size) = 0;
@@ -43,6 +72,8 @@ class Driver {
 
   /// Empty when the device is full.
   [[nodiscard]] virtual std::optional<PageHandle> create_page(Bytes size) = 0;
+  /// A page of host memory, which maps like any other. Empty when the host is full.
+  [[nodiscard]] virtual std::optional<PageHandle> create_host_page(Bytes size) = 0;
   virtual void release_page(PageHandle page) = 0;
   /// Maps a whole page. A page may be mapped at several addresses.
   virtual void map(Range range, PageHandle page) = 0;
@@ -61,6 +92,14 @@ class Driver {
   [[nodiscard]] virtual Address import_segment(const std::string& token) = 0;
   virtual void close_segment(Address imported) = 0;
 
+  /// Page-locked host memory. Empty when the host is full.
+  [[nodiscard]] virtual std::optional<Address> allocate_pinned(Bytes size, PinOptions options) = 0;
+  /// It may wait for the whole device.
+  virtual void free_pinned(Range range) = 0;
+  [[nodiscard]] virtual bool is_pinned(Address address) = 0;
+  /// Managed memory, for the host and the device. `free_segment` frees it.
+  [[nodiscard]] virtual std::optional<Address> allocate_unified(Bytes size) = 0;
+
   /// An event that passes when the work queued so far on `stream` is done.
   [[nodiscard]] virtual EventHandle record_event(Stream stream) = 0;
   /// An event that passes when the work queued so far on every stream is done.
@@ -74,14 +113,18 @@ class Driver {
   /// Waits for the whole device. It destroys a capture, as a fence does.
   virtual void synchronize() = 0;
 
-  [[nodiscard]] virtual Stream create_stream() = 0;
+  [[nodiscard]] virtual Stream create_stream(StreamOptions options = {}) = 0;
+  /// What the driver made of the options: it clamps priorities to the device's range.
+  [[nodiscard]] virtual StreamOptions options_of(Stream stream) = 0;
   virtual void destroy_stream(Stream stream) = 0;
+  /// Whether all its work is done. It must not be capturing.
+  [[nodiscard]] virtual bool is_idle(Stream stream) = 0;
   [[nodiscard]] virtual bool is_capturing(Stream stream) = 0;
 
   /// Queues a write of `value` to every byte of `range`.
   virtual void fill(Stream stream, Range range, std::uint8_t value) = 0;
-  /// Waits for the whole device, then copies to the host.
-  virtual void read(Address from, std::span<std::uint8_t> to) = 0;
+  /// Queues a copy. Either end may be on the host, and must stay valid until the copy is done.
+  virtual void copy(Stream stream, Address to, Range from) = 0;
 };
 
 /// Sole owner of a recorded event. The driver must outlive it.
@@ -100,5 +143,10 @@ class Event {
   Driver& driver_;
   EventHandle handle_;
 };
+
+/// Waits on the host for the work queued so far on `stream`.
+inline void wait_for(Driver& driver, Stream stream) {
+  Event(driver, driver.record_event(stream)).host_wait();
+}
 
 }  // namespace torch_pool

@@ -33,6 +33,10 @@ void SimDriver::launch(Stream stream, Range range, std::uint64_t owner, Kernel k
   const QueueId queue{device.value_or(traits_.ordinal), stream};
   Task task{range, memory_.translate(range, queue.first), owner, {}};
   if (kernel) task.body = [this, kernel = std::move(kernel)] { kernel(memory_); };
+  submit(queue, std::move(task));
+}
+
+void SimDriver::submit(QueueId queue, Task task) {
   machine_->streams.submit(queue, std::move(task));
   if (!lagging_) machine_->streams.run_until(machine_->streams.moment(queue));
 }
@@ -60,6 +64,11 @@ Bytes SimDriver::neighbour() const {
   return neighbour_;
 }
 
+void SimDriver::set_host_capacity(Bytes size) {
+  const Lock lock(machine_->mutex);
+  host_capacity_ = size;
+}
+
 void SimDriver::set_saboteur(Saboteur saboteur) {
   const Lock lock(machine_->mutex);
   saboteur_ = std::move(saboteur);
@@ -70,6 +79,11 @@ Bytes SimDriver::used() const {
   return memory_.used();
 }
 
+Bytes SimDriver::used_on_host() const {
+  const Lock lock(machine_->mutex);
+  return memory_.used_on_host();
+}
+
 std::size_t SimDriver::resources() const {
   const Lock lock(machine_->mutex);
   return memory_.resources() + events_;
@@ -78,6 +92,11 @@ std::size_t SimDriver::resources() const {
 Bytes SimDriver::free_memory() {
   const Lock lock = enter("free_memory");
   return available();
+}
+
+HostMemory SimDriver::host_memory() {
+  const Lock lock(machine_->mutex);
+  return {available_on_host(), host_capacity_};
 }
 
 std::optional<Address> SimDriver::reserve_addresses(Bytes size) {
@@ -96,6 +115,13 @@ std::optional<PageHandle> SimDriver::create_page(Bytes size) {
   require_virtual_memory();
   if (size > available()) return std::nullopt;
   return memory_.create(size);
+}
+
+std::optional<PageHandle> SimDriver::create_host_page(Bytes size) {
+  const Lock lock = enter("create_host_page");
+  require_virtual_memory();
+  if (size > available_on_host()) return std::nullopt;
+  return memory_.create(size, Place::host);
 }
 
 void SimDriver::release_page(PageHandle page) {
@@ -160,6 +186,23 @@ std::string SimDriver::export_segment(Address /*segment*/) { unsupported("sharin
 Address SimDriver::import_segment(const std::string& /*token*/) { unsupported("sharing segments"); }
 void SimDriver::close_segment(Address /*imported*/) { unsupported("sharing segments"); }
 
+std::optional<Address> SimDriver::allocate_pinned(Bytes size, PinOptions /*options*/) {
+  const Lock lock = enter("allocate_pinned");
+  return size <= available_on_host() ? memory_.pin(size) : std::nullopt;
+}
+
+void SimDriver::free_pinned(Range range) {
+  const Lock lock(machine_->mutex);
+  capture_spoiled_ |= !capturing_.empty();
+  finish_all_work();
+  memory_.unpin(range);
+}
+
+bool SimDriver::is_pinned(Address address) {
+  const Lock lock = enter("is_pinned");
+  return memory_.is_pinned(address);
+}
+
 EventHandle SimDriver::record_event(Stream stream) {
   const Lock lock = enter("record_event");
   TP_CHECK(!capturing_.contains(stream), "an event recorded in a capture can never be queried");
@@ -201,14 +244,27 @@ void SimDriver::synchronize() {
   finish_all_work();
 }
 
-Stream SimDriver::create_stream() {
+Stream SimDriver::create_stream(StreamOptions options) {
+  constexpr int kHighestPriority = -5;
   const Lock lock = enter("create_stream");
-  return Stream{machine_->next_handle++};
+  options.priority = std::clamp(options.priority, kHighestPriority, 0);
+  return stream_options_.emplace(Stream{machine_->next_handle++}, options).first->first;
+}
+
+StreamOptions SimDriver::options_of(Stream stream) {
+  const Lock lock = enter("options_of");
+  return stream_options_.at(stream);
 }
 
 void SimDriver::destroy_stream(Stream stream) {
   const Lock lock = enter("destroy_stream");
   capturing_.erase(stream);
+  stream_options_.erase(stream);
+}
+
+bool SimDriver::is_idle(Stream stream) {
+  const Lock lock = enter("is_idle");
+  return machine_->streams.has_passed(machine_->streams.moment(QueueId{traits_.ordinal, stream}));
 }
 
 bool SimDriver::is_capturing(Stream stream) {
@@ -225,10 +281,10 @@ void SimDriver::fill(Stream stream, Range range, std::uint8_t value) {
   });
 }
 
-void SimDriver::read(Address from, std::span<std::uint8_t> to) {
-  const Lock lock(machine_->mutex);
-  finish_all_work();
-  memory_.load(from, to);
+void SimDriver::copy(Stream stream, Address to, Range from) {
+  const Lock lock = enter("copy");
+  const Range touched = memory_.is_reserved(from.start) ? from : Range{to, from.size};
+  submit({traits_.ordinal, stream}, {touched, {}, 0, [=, this] { memory_.copy(to, from); }});
 }
 
 SimDriver::Lock SimDriver::enter(std::string_view call) {
@@ -239,6 +295,10 @@ SimDriver::Lock SimDriver::enter(std::string_view call) {
 
 Bytes SimDriver::available() const {
   return surplus(traits_.capacity, memory_.used() + neighbour_);
+}
+
+Bytes SimDriver::available_on_host() const {
+  return surplus(host_capacity_, memory_.used_on_host());
 }
 
 EventHandle SimDriver::add_event(Clock moment) {

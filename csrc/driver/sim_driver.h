@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -48,18 +49,28 @@ class SimDriver final : public Driver {
   /// Another process tries to hold this much of the device in all. False if too little is free.
   bool set_neighbour(Bytes size);
   [[nodiscard]] Bytes neighbour() const;
+  /// How much host memory there is for host pages and pinning.
+  void set_host_capacity(Bytes size);
   void set_saboteur(Saboteur saboteur);
 
   [[nodiscard]] Bytes used() const;
-  /// Pages, mappings, ranges of addresses and events not yet given back.
+  [[nodiscard]] Bytes used_on_host() const;
+  /// Pages, mappings, ranges of addresses, pinned buffers and events not yet given back.
   [[nodiscard]] std::size_t resources() const;
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
   Bytes free_memory() override;
   std::optional<Bytes> process_memory() override { return used(); }
+  HostMemory host_memory() override;
+  std::uintptr_t context_handle() override { return reinterpret_cast<std::uintptr_t>(this); }
+  void push_context() override {}
+  void pop_context() override {}
+  Schedule schedule() override { return schedule_; }
+  void set_schedule(Schedule schedule) override { schedule_ = schedule; }
   std::optional<Address> reserve_addresses(Bytes size) override;
   void free_addresses(Range range) override;
   std::optional<PageHandle> create_page(Bytes size) override;
+  std::optional<PageHandle> create_host_page(Bytes size) override;
   void release_page(PageHandle page) override;
   void map(Range range, PageHandle page) override;
   void grant_access(Range range, std::span<const int> devices) override;
@@ -71,6 +82,10 @@ class SimDriver final : public Driver {
   std::string export_segment(Address segment) override;
   Address import_segment(const std::string& token) override;
   void close_segment(Address imported) override;
+  std::optional<Address> allocate_pinned(Bytes size, PinOptions options) override;
+  void free_pinned(Range range) override;
+  bool is_pinned(Address address) override;
+  std::optional<Address> allocate_unified(Bytes size) override { return allocate_segment(size); }
   EventHandle record_event(Stream stream) override;
   EventHandle record_fence() override;
   void drop_event(EventHandle event) noexcept override;
@@ -78,18 +93,22 @@ class SimDriver final : public Driver {
   void stream_wait(Stream stream, EventHandle event) override;
   void host_wait(EventHandle event) override;
   void synchronize() override;
-  Stream create_stream() override;
+  Stream create_stream(StreamOptions options = {}) override;
+  StreamOptions options_of(Stream stream) override;
   void destroy_stream(Stream stream) override;
+  bool is_idle(Stream stream) override;
   bool is_capturing(Stream stream) override;
   void fill(Stream stream, Range range, std::uint8_t value) override;
-  void read(Address from, std::span<std::uint8_t> to) override;
+  void copy(Stream stream, Address to, Range from) override;
 
  private:
   using Lock = std::unique_lock<std::mutex>;
 
   /// Takes the machine's lock, and gives the saboteur its chance.
   [[nodiscard]] Lock enter(std::string_view call);
+  void submit(QueueId queue, Task task);
   [[nodiscard]] Bytes available() const;
+  [[nodiscard]] Bytes available_on_host() const;
   [[nodiscard]] EventHandle add_event(Clock moment);
   void require_virtual_memory() const;
   void refuse_during_capture();
@@ -102,6 +121,9 @@ class SimDriver final : public Driver {
   std::set<Stream> capturing_;
   bool capture_spoiled_ = false;
   bool lagging_ = false;
+  std::map<Stream, StreamOptions> stream_options_;
+  std::atomic<Schedule> schedule_{Schedule::automatic};
+  Bytes host_capacity_ = 256 * kGiB;
   Bytes neighbour_ = 0;
   std::size_t events_ = 0;
   Saboteur saboteur_;

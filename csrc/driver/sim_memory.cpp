@@ -40,6 +40,12 @@ std::uint64_t identity_of(const Descriptor& descriptor) {
   return status.st_ino;
 }
 
+bool covers(const std::map<Address, Bytes>& ranges, Range part) {
+  const auto above = ranges.upper_bound(part.start);
+  return above != ranges.begin() &&
+         Range{std::prev(above)->first, std::prev(above)->second}.contains(part);
+}
+
 }  // namespace
 
 SimMemory::SimMemory(const DeviceTraits& traits)
@@ -54,6 +60,7 @@ SimMemory::SimMemory(const DeviceTraits& traits)
 
 SimMemory::~SimMemory() {
   for (const auto& [start, size] : ranges_) munmap(to_pointer(start), size);
+  for (const auto& [start, size] : pinned_) munmap(to_pointer(start), size);
   for (const auto& [start, mapping] : mappings_) real_mappings_left() += mapping.real ? 1 : 0;
 }
 
@@ -80,16 +87,16 @@ void SimMemory::unreserve(Range range) {
   addresses_left_ += range.size;
 }
 
-PageHandle SimMemory::create(Bytes size) {
+PageHandle SimMemory::create(Bytes size, Place place) {
   require(size > 0 && size % granularity_ == 0, "a page is a multiple of the granularity");
-  used_ += size;
-  return add({file_, std::exchange(next_offset_, next_offset_ + size), size});
+  (place == Place::device ? used_ : used_on_host_) += size;
+  return add({file_, std::exchange(next_offset_, next_offset_ + size), size, 0, false, place});
 }
 
 void SimMemory::release(PageHandle handle) {
   const Page& doomed = page(handle);
   TP_CHECK(doomed.mappings == 0, "released a page that is still mapped, which frees nothing");
-  if (doomed.file == file_) used_ -= doomed.size;
+  if (doomed.file == file_) (doomed.place == Place::device ? used_ : used_on_host_) -= doomed.size;
   if (!doomed.shared) {
     fallocate(file_->descriptor.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
               static_cast<off_t>(doomed.offset), static_cast<off_t>(doomed.size));
@@ -100,6 +107,7 @@ void SimMemory::release(PageHandle handle) {
 // A descriptor names a page by its position in the file, so each export opens the file anew.
 Descriptor SimMemory::export_page(PageHandle handle) {
   Page& exported = page(handle);
+  require(exported.place == Place::device, "a host page cannot be exported");
   const std::string path = "/proc/self/fd/" + std::to_string(exported.file->descriptor.get());
   Descriptor descriptor(open(path.c_str(), O_RDWR | O_CLOEXEC));
   require_system(descriptor.is_open(), "open");
@@ -124,14 +132,28 @@ PageHandle SimMemory::import_page(const Descriptor& descriptor, Bytes size) {
   return add({file, static_cast<Bytes>(offset), size, 0, true});
 }
 
+std::optional<Address> SimMemory::pin(Bytes size) {
+  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, kUnbacked, -1, 0);
+  if (start == MAP_FAILED) return std::nullopt;
+  used_on_host_ += size;
+  return pinned_.emplace(from_pointer<Address>(start), size).first->first;
+}
+
+void SimMemory::unpin(Range range) {
+  require(pinned_.erase(range.start) == 1, "not pinned memory");
+  munmap(to_pointer(range.start), range.size);
+  used_on_host_ -= range.size;
+}
+
+bool SimMemory::is_pinned(Address address) const { return covers(pinned_, {address, 1}); }
+
+bool SimMemory::is_reserved(Address address) const { return covers(ranges_, {address, 1}); }
+
 void SimMemory::map(Range range, PageHandle handle) {
   Page& mapped = page(handle);
   require(range.size == mapped.size, "a page is mapped whole or not at all");
   require(raw(range.start) % granularity_ == 0, "the address is not aligned");
-  const auto above = ranges_.upper_bound(range.start);
-  require(above != ranges_.begin() &&
-              Range{std::prev(above)->first, std::prev(above)->second}.contains(range),
-          "the addresses are not reserved");
+  require(covers(ranges_, range), "the addresses are not reserved");
   require(!is_mapped(range), "the addresses are mapped already");
   const bool real = real_mappings_left() > 0;
   if (real) {
@@ -186,12 +208,11 @@ std::vector<Extent> SimMemory::translate(Range range, int device) const {
 
 void SimMemory::load(Address from, std::span<std::uint8_t> to) const {
   for (const auto& [mapping, range, offset] : pieces({from, to.size()})) {
-    std::uint8_t* host = to.data() + (range.start - from);
+    const std::span host = to.subspan(range.start - from, range.size);
     if (mapping->real) {
-      std::memcpy(host, to_pointer(range.start), range.size);
+      std::memcpy(host.data(), to_pointer(range.start), range.size);
     } else {
-      const int file = mapping->page->file->descriptor.get();
-      require_system(pread(file, host, range.size, static_cast<off_t>(offset)) >= 0, "pread");
+      peek(range.start, host);
     }
   }
 }
@@ -205,6 +226,37 @@ void SimMemory::store(Address to, std::span<const std::uint8_t> from) const {
       const int file = mapping->page->file->descriptor.get();
       require_system(pwrite(file, host, range.size, static_cast<off_t>(offset)) >= 0, "pwrite");
     }
+  }
+}
+
+void SimMemory::copy(Address to, Range from) const {
+  constexpr Bytes kStep = 64 * kKiB;
+  std::vector<std::uint8_t> wanted;
+  std::vector<std::uint8_t> found;
+  for (Bytes done = 0; done < from.size; done += kStep) {
+    wanted.resize(std::min(kStep, from.size - done));
+    found.resize(wanted.size());
+    peek(from.start + done, wanted);
+    peek(to + done, found);
+    if (wanted == found) continue;
+    if (is_reserved(to)) {
+      store(to + done, wanted);
+    } else {
+      std::memcpy(to_pointer(to + done), wanted.data(), wanted.size());
+    }
+  }
+}
+
+/// As `load`, but through the file, whose holes stay holes.
+void SimMemory::peek(Address from, std::span<std::uint8_t> to) const {
+  if (!is_reserved(from)) {
+    std::memcpy(to.data(), to_pointer(from), to.size());
+    return;
+  }
+  for (const auto& [mapping, range, offset] : pieces({from, to.size()})) {
+    require_system(pread(mapping->page->file->descriptor.get(), to.data() + (range.start - from),
+                         range.size, static_cast<off_t>(offset)) >= 0,
+                   "pread");
   }
 }
 

@@ -34,18 +34,25 @@ class SimMemory {
   ~SimMemory();
 
   [[nodiscard]] Bytes used() const { return used_; }
+  [[nodiscard]] Bytes used_on_host() const { return used_on_host_; }
   /// Pages, mappings and ranges of addresses not yet given back.
   [[nodiscard]] std::size_t resources() const {
-    return pages_.size() + mappings_.size() + ranges_.size();
+    return pages_.size() + mappings_.size() + ranges_.size() + pinned_.size();
   }
 
   [[nodiscard]] std::optional<Address> reserve(Bytes size);
   void unreserve(Range range);
 
-  [[nodiscard]] PageHandle create(Bytes size);
+  [[nodiscard]] PageHandle create(Bytes size, Place place = Place::device);
   void release(PageHandle handle);
   [[nodiscard]] Descriptor export_page(PageHandle handle);
   [[nodiscard]] PageHandle import_page(const Descriptor& descriptor, Bytes size);
+
+  [[nodiscard]] std::optional<Address> pin(Bytes size);
+  void unpin(Range range);
+  [[nodiscard]] bool is_pinned(Address address) const;
+  /// Whether the address lies in a reserved range, and not in the host's own memory.
+  [[nodiscard]] bool is_reserved(Address address) const;
 
   void map(Range range, PageHandle handle);
   void grant_access(Range range, std::span<const int> devices);
@@ -55,6 +62,8 @@ class SimMemory {
   [[nodiscard]] std::vector<Extent> translate(Range range, int device) const;
   void load(Address from, std::span<std::uint8_t> to) const;
   void store(Address to, std::span<const std::uint8_t> from) const;
+  /// Either end may be on the host. Bytes that are equal already are not written, and cost no RAM.
+  void copy(Address to, Range from) const;
 
  private:
   struct File {
@@ -67,6 +76,7 @@ class SimMemory {
     Bytes size = 0;
     int mappings = 0;
     bool shared = false;
+    Place place = Place::device;
   };
   struct Mapping {
     Page* page = nullptr;
@@ -83,11 +93,13 @@ class SimMemory {
   [[nodiscard]] Page& page(PageHandle handle);
   [[nodiscard]] PageHandle add(Page page);
   [[nodiscard]] std::vector<Piece> pieces(Range range) const;
+  void peek(Address from, std::span<std::uint8_t> to) const;
   [[nodiscard]] bool is_mapped(Range range) const;
 
   Bytes granularity_;
   Bytes addresses_left_;
   Bytes used_ = 0;
+  Bytes used_on_host_ = 0;
   Bytes next_offset_ = 0;
   std::uint64_t next_handle_ = 1;
   std::shared_ptr<File> file_;
@@ -95,6 +107,7 @@ class SimMemory {
   std::map<PageHandle, Page> pages_;
   std::map<Address, Mapping> mappings_;
   std::map<Address, Bytes> ranges_;
+  std::map<Address, Bytes> pinned_;
 };
 
 }  // namespace torch_pool

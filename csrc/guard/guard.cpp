@@ -4,6 +4,7 @@ namespace torch_pool {
 namespace {
 
 constexpr Seconds kRepayInterval{0.001};
+constexpr Seconds kSpillInterval{0.05};
 /// The pool reports its own changes of pressure at once. This is for those that neighbours cause.
 constexpr Seconds kPressureInterval{0.1};
 
@@ -19,13 +20,19 @@ Hooks Guard::hooks() {
       .warn = surroundings_.host.warn,
       .collect_shared = surroundings_.collect_shared,
       .prepare = [this] { make_reservation_of_settings(); },
-      .recover = [this] { return recovery_.begin(pool_); },
+      .recover =
+          [this] {
+            // Memory that only a queued copy keeps is as good as free.
+            return [this, others = recovery_.begin(pool_)](const Shortage& shortage) {
+              return in_flight_.finish() || others(shortage);
+            };
+          },
       .failed =
           [this](const Shortage& shortage) {
             const std::scoped_lock lock(mutex_);
             last_oom_ = shortage;
           },
-      .owes_headroom = [this] { ticker_.wake(); },
+      .wants_tidying = [this] { ticker_.wake(); },
   };
 }
 
@@ -120,12 +127,14 @@ void Guard::shut_down() {
   ticker_.stop();
   stop_watchdog();
   stop_listening();
+  pool_.exchange_journal(nullptr);
 }
 
 std::optional<Seconds> Guard::tick() {
   std::optional<Seconds> delay = check_watchdog();
   const auto within = [&](Seconds time) { delay = std::min(delay.value_or(time), time); };
   if (pool_.repay_headroom()) within(kRepayInterval);
+  if (pool_.tidy_spill()) within(kSpillInterval);
   if (changes_.is_open()) {
     follow_pressure();
     within(kPressureInterval);

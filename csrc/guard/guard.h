@@ -4,10 +4,12 @@
 #include <memory>
 #include <mutex>
 
+#include "guard/in_flight.h"
 #include "guard/pressure.h"
 #include "guard/recovery.h"
 #include "guard/reservations.h"
 #include "guard/scopes.h"
+#include "guard/spare_streams.h"
 #include "guard/ticker.h"
 
 namespace torch_pool {
@@ -31,6 +33,8 @@ class Guard {
   [[nodiscard]] Recovery& recovery() { return recovery_; }
   [[nodiscard]] Reservations& reservations() { return reservations_; }
   [[nodiscard]] Scopes& scopes() { return scopes_; }
+  [[nodiscard]] InFlight& in_flight() { return in_flight_; }
+  [[nodiscard]] SpareStreams& spare_streams() { return spare_streams_; }
 
   /// As `Pool::configure`. `stream` is the caller's current one.
   void configure(const std::function<void(Settings&)>& change, Stream stream = {});
@@ -72,6 +76,8 @@ class Guard {
   Recovery recovery_{surroundings_.host};
   Reservations reservations_{pool_, surroundings_.host};
   Scopes scopes_{pool_};
+  InFlight in_flight_{pool_};
+  SpareStreams spare_streams_{pool_.driver()};
   PressureChanges changes_;
 
   std::mutex mutex_;  ///< A leaf, for the members below.

@@ -1,6 +1,6 @@
 #include "guard/ticker.h"
 
-#include <csignal>
+#include "base/process.h"
 
 namespace torch_pool {
 
@@ -27,9 +27,7 @@ void Ticker::stop() {
 }
 
 void Ticker::run() {
-  sigset_t all{};
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  block_signals_on_this_thread();
   State& state = *state_;
   const auto is_signalled = [&] { return state.woken || state.stopped; };
   std::unique_lock lock(state.mutex);

@@ -125,6 +125,14 @@ bool Heap::has_free_blocks_besides(Stream stream) const {
   });
 }
 
+std::vector<Range> Heap::backed_stretches() const {
+  std::vector<Range> stretches;
+  for_each_block([&](const Block& block) {
+    if (!block.is_hole()) append_joined(stretches, block.range());
+  });
+  return stretches;
+}
+
 Block* Heap::block_at(Address address) const {
   const auto above = ranges_.upper_bound(address);
   if (above == ranges_.begin()) return nullptr;

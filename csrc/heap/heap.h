@@ -92,6 +92,8 @@ class Heap {
 
   /// The first block of each range, by address.
   [[nodiscard]] const std::map<Address, Block*>& ranges() const { return ranges_; }
+  /// The longest runs of addresses that have no hole, by address. Linear time.
+  [[nodiscard]] std::vector<Range> backed_stretches() const;
   /// The block that contains `address`, or null. Linear in the blocks of its range.
   [[nodiscard]] Block* block_at(Address address) const;
 

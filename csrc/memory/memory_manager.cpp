@@ -1,20 +1,20 @@
 #include "memory/memory_manager.h"
 
 #include "base/process.h"
+#include "pool/thread_state.h"
 
 namespace torch_pool {
 
 Address MemoryManager::allocate(Bytes size, Stream stream) {
-  if (in_forked_child()) throw Error("a forked child cannot allocate on its parent's device");
-  std::unique_lock lock(mutex_);
+  require_own_process();
   require_open();
   // Unlocked, because the pool may wait for another thread to free, or run a hook that does.
-  lock.unlock();
-  const Address address = guard_->pool().allocate({size, {stream}}).block.start;
-  lock.lock();
+  const Request request{size, {stream}, Backing::paged, this_thread.region};
+  const Address address = guard_->pool().allocate(request).block.start;
+  const std::scoped_lock lock(mutex_);
   if (closed_) guard_->pool().free(address);
   require_open();
-  owned_.insert(address);
+  owned_.insert(address, *this);
   return address;
 }
 
@@ -23,7 +23,7 @@ void MemoryManager::free(Address address) {
   const std::scoped_lock lock(mutex_);
   require_open();
   if (address == Address{}) throw InvalidPointer("cannot free a null pointer");
-  if (owned_.erase(address) == 0) {
+  if (owned_.extract(address) == nullptr) {
     throw InvalidPointer(format_address(address) +
                          " was freed already, or did not come from this MemoryManager");
   }
@@ -34,7 +34,7 @@ void MemoryManager::close() {
   if (in_forked_child()) return;
   const std::scoped_lock lock(mutex_);
   closed_ = true;
-  for (const Address address : std::exchange(owned_, {})) guard_->pool().free(address);
+  std::exchange(owned_, {}).for_each([&](Address address, auto&) { guard_->pool().free(address); });
 }
 
 void MemoryManager::require_open() const {

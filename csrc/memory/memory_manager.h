@@ -1,23 +1,10 @@
 #pragma once
 
-#include <memory>
-#include <mutex>
-#include <unordered_set>
+#include <atomic>
 
-#include "guard/guard.h"
+#include "memory/buffer.h"
 
 namespace torch_pool {
-
-/// A pointer that is null, unknown or freed already.
-class InvalidPointer : public Error {
- public:
-  using Error::Error;
-};
-
-class UseAfterClose : public Error {
- public:
-  using Error::Error;
-};
 
 /// Memory without a tensor around it, from the same pool and under the same budget.
 /// Safe from any thread.
@@ -38,9 +25,9 @@ class MemoryManager {
   void require_open() const;
 
   std::shared_ptr<Guard> guard_;
-  std::mutex mutex_;
-  std::unordered_set<Address> owned_;
-  bool closed_ = false;
+  SpinLock mutex_;
+  AddressTable<MemoryManager> owned_;  ///< A set, which unlike a standard one needs no `malloc`.
+  std::atomic<bool> closed_{false};
 };
 
 }  // namespace torch_pool

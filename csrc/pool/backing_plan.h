@@ -15,12 +15,17 @@ struct PlanLimits {
   Bytes largest_moved = 0;  ///< Idle pages above this size stay where they are.
   Bytes allowance = 0;      ///< Bytes to create even though idle pages could move.
   Bytes room = 0;           ///< Bytes that can be created at all.
+  /// Empty unless host pages may make up the shortfall. Then, the bytes of them that can be
+  /// created.
+  std::optional<Bytes> host_room{};
+  bool exact = false;  ///< No page may reach past the end of the request.
 };
 
 /// Idle pages in a row that leave one free block.
 struct Donation {
   Block* block = nullptr;
   Range pages;
+  Place place = Place::device;
 };
 
 /// How to back the holes of a run.
@@ -29,6 +34,7 @@ struct BackingPlan {
   std::vector<Donation> donations;    ///< Highest address first.
   Address end{};                      ///< Of the request, or of the last page if that is higher.
   Bytes created = 0;
+  Bytes created_on_host = 0;
   Bytes moved = 0;
 };
 

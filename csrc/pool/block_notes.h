@@ -33,6 +33,10 @@ inline BlockNotes& notes_of(Block& block) {
   return static_cast<BlockNotes&>(*block.attachment);
 }
 
+inline bool is_shared(const Block& block) {
+  return block.attachment && find_notes(block)->share != 0;
+}
+
 inline std::shared_ptr<void> stack_of(const Block& block) {
   return block.attachment ? find_notes(block)->stack : nullptr;
 }

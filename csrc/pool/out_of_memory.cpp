@@ -5,7 +5,9 @@ namespace {
 
 constexpr Bytes kExbibyte = Bytes{1} << 60U;
 
-Bytes stranded(const Shortage& s) { return surplus(s.held, s.used() + s.private_free + s.idle); }
+Bytes stranded(const Shortage& s) {
+  return surplus(s.backed(), s.used() + s.private_free + s.idle);
+}
 Bytes outside(const Shortage& s) { return surplus(s.capacity, s.device_free + s.held); }
 
 /// What other processes hold. Empty if that is unknown, or NVML meant another process's number.
@@ -20,6 +22,8 @@ std::string inside_the_pool(const Shortage& s) {
                      format_size(s.private_free) + " kept for CUDA graphs and private pools, " +
                      format_size(stranded(s)) + " stranded in partly used pages, and " +
                      format_size(s.idle) + " idle. ";
+  if (s.on_host > 0) text += "Those figures include " + format_size(s.on_host) + " spilled. ";
+  if (s.paused > 0) text += "Those figures include " + format_size(s.paused) + " paused. ";
   if (s.reserved > 0) text += "Of that, " + format_size(s.reserved) + " is reserved. ";
   return text;
 }
@@ -42,13 +46,19 @@ std::string largest_blocks(const Shortage& s) {
 }
 
 std::string remedy(const Shortage& s) {
-  if (s.reserving) {
+  if (s.purpose == Purpose::resume) return "It is still paused: free memory, and resume again.";
+  if (s.purpose == Purpose::reserve) {
     if (s.is_over_budget()) return "Reserve less, or raise the budget.";
     return s.could_ever_fit() ? "Reserve less, or pass timeout= to wait." : "Reserve less.";
   }
+  if (s.spill_limit > 0 && !s.lacks_addresses) {
+    return s.on_host + s.requested > s.spill_limit
+               ? "Spilling is limited to " + format_size(s.spill_limit) + ": raise spill=SIZE."
+               : "The host has too little free memory to spill to.";
+  }
   if (s.requested > s.capacity) return "The request is larger than the device; check its shape.";
   if (s.lacks_addresses) return "The process is short of addresses; raise `ulimit -v`.";
-  const Bytes reach = std::min(s.limit, s.held + s.device_free);
+  const Bytes reach = s.within_reach() + s.private_free;
   const Bytes missing = surplus(s.live + s.requested, reach);
   // Whether the request would fit if `more` were as good as free.
   const auto helps = [&](Bytes more, Bytes still_unusable) {
@@ -78,8 +88,9 @@ std::string remedy(const Shortage& s) {
 }
 
 std::string describe(const Shortage& s) {
+  constexpr std::array kVerbs{"allocate ", "reserve ", "resume "};
   const std::string opening =
-      std::string("CUDA out of memory. Tried to ") + (s.reserving ? "reserve " : "allocate ");
+      std::string("CUDA out of memory. Tried to ") + kVerbs.at(static_cast<std::size_t>(s.purpose));
   if (s.requested >= kExbibyte) return opening + "more than 1EB memory.";
   return opening + format_size(s.requested) + ". GPU " + std::to_string(s.device) +
          " has a total capacity of " + format_size(s.capacity) + " of which " +

@@ -21,20 +21,27 @@ struct Account {
   Bytes live = 0;
   Bytes pending = 0;
   Bytes private_free = 0;  ///< Free, but kept for graphs and other private pools.
+  Bytes on_host = 0;       ///< Pages that spilled.
+  Bytes paused = 0;        ///< Pages that a resume needs.
 
+  /// The bytes that blocks cover, on the device or not.
+  [[nodiscard]] Bytes backed() const { return held + on_host + paused; }
   [[nodiscard]] Bytes used() const { return live + pending; }
   /// The most that the pool could hold on an empty device.
   [[nodiscard]] Bytes most() const { return std::min(limit, capacity); }
   /// The most that tensors could use as things stand.
   [[nodiscard]] Bytes within_reach() const {
-    return surplus(std::min(limit, held + device_free), private_free);
+    return surplus(std::min(limit, held + device_free) + on_host + paused, private_free);
   }
 };
+
+enum class Purpose : std::uint8_t { allocate, reserve, resume };
 
 /// A request that could not be met.
 struct Shortage : Account {
   Bytes requested = 0;
-  bool reserving = false;
+  Purpose purpose = Purpose::allocate;
+  Bytes spill_limit = 0;  ///< Zero unless this request could have spilled.
   bool lacks_addresses = false;
   bool capturing = false;
 
@@ -50,7 +57,9 @@ struct Shortage : Account {
   [[nodiscard]] bool could_ever_fit() const { return wanted() <= most(); }
 
  private:
-  [[nodiscard]] Bytes wanted() const { return reserving ? reserved + requested : requested; }
+  [[nodiscard]] Bytes wanted() const {
+    return purpose == Purpose::reserve ? reserved + requested : requested;
+  }
 };
 
 /// Its message opens with PyTorch's own words, which accelerate and Lightning match.

@@ -6,10 +6,7 @@ namespace torch_pool {
 
 std::vector<Range> stretches_of(std::span<const Placement> placements) {
   std::vector<Range> stretches;
-  for (const auto& [to, from] : placements) {
-    if (stretches.empty() || stretches.back().end() != to.start) stretches.push_back({to.start, 0});
-    stretches.back().size += to.size;
-  }
+  for (const Placement& placement : placements) append_joined(stretches, placement.to);
   return stretches;
 }
 
@@ -43,15 +40,15 @@ bool PageTable::place(std::span<const Placement> placements) {
 }
 
 bool PageTable::create_and_map(std::span<const Placement> placements, Pages& fresh) {
-  for (const auto& [to, from] : placements) {
-    if (from) continue;
-    const std::optional<PageHandle> handle = driver_.create_page(to.size);
+  for (const Placement& placement : placements) {
+    if (placement.from) continue;
+    const std::optional<PageHandle> handle = create(placement);
     if (!handle) return false;
     ++activity_.pages_created;
-    fresh.push_back(std::make_unique<Page>(Page{*handle, to.size, {}}));
+    fresh.push_back(std::make_unique<Page>(Page{*handle, placement.to.size, placement.place, {}}));
   }
   auto next_fresh = fresh.begin();
-  for (const auto& [to, from] : placements) {
+  for (const auto& [to, from, place] : placements) {
     Page& page = from ? *homes_.at(*from) : **next_fresh++;
     driver_.map(to, page.handle);
     ++activity_.pages_mapped;
@@ -60,9 +57,22 @@ bool PageTable::create_and_map(std::span<const Placement> placements, Pages& fre
   return true;
 }
 
+std::optional<PageHandle> PageTable::create(const Placement& placement) {
+  constexpr Bytes kMostHostCredit = 128 * kMiB;
+  const Bytes size = placement.to.size;
+  if (placement.place == Place::device) return driver_.create_page(size);
+  // The driver takes host memory until the kernel kills someone, and other ranks take it too.
+  if (host_credit_ < size) {
+    host_credit_ = std::min(driver_.host_memory().spare(), std::max(size, kMostHostCredit));
+  }
+  if (host_credit_ < size) return std::nullopt;
+  host_credit_ -= size;
+  return driver_.create_host_page(size);
+}
+
 void PageTable::commit(std::span<const Placement> placements, Pages& fresh) {
   auto next_fresh = fresh.begin();
-  for (const auto& [to, from] : placements) {
+  for (const auto& [to, from, place] : placements) {
     forget_stale(to.start);
     std::unique_ptr<Page> page = std::move(from ? homes_.extract(*from).mapped() : *next_fresh++);
     if (from) {
@@ -71,6 +81,37 @@ void PageTable::commit(std::span<const Placement> placements, Pages& fresh) {
     }
     homes_.emplace(to.start, std::move(page));
   }
+}
+
+bool PageTable::replace(Range home, Address source) {
+  std::vector<Placement> placements;
+  for (const auto& [range, place] : homes_in({source, home.size})) {
+    placements.push_back({{home.start + (range.start - source), range.size}, range.start});
+  }
+  std::unique_ptr<Page> old = std::move(homes_.extract(home.start).mapped());
+  add_stale(home.start, *old);
+  const auto put_back = [&] {
+    if (std::ranges::count(old->stale, home.start) == 0) {
+      insist([&] { unmap_stale(home); });
+      insist([&] { driver_.map(home, old->handle); });
+      add_stale(home.start, *old);
+      insist([&] { driver_.grant_access(home, devices_); });
+    }
+    forget_stale(home.start);
+    homes_.emplace(home.start, std::move(old));
+  };
+  try {
+    if (place(placements)) {
+      retired_.push_back(std::move(old));
+      release_retired();
+      return true;
+    }
+  } catch (const DriverError&) {
+    put_back();
+    throw;
+  }
+  put_back();
+  return false;
 }
 
 void PageTable::retire(Range range) {
@@ -110,24 +151,33 @@ void PageTable::grant_to(int device) {
 }
 
 Range PageTable::whole_pages_in(Range range) const {
-  const Range first = home_at(range.start);
-  const Range last = home_at(range.start + (range.size - 1));
+  const Range first = home_at(range.start).range;
+  const Range last = home_at(range.start + (range.size - 1)).range;
   const Address start = first.start == range.start ? range.start : first.end();
   const Address end = last.end() == range.end() ? range.end() : last.start;
   return {start, end > start ? end - start : 0};
 }
 
-Range PageTable::home_at(Address address) const {
+Home PageTable::home_at(Address address) const {
   const auto above = homes_.upper_bound(address);
   TP_CHECK(above != homes_.begin(), "the address has no page");
   const Range home{std::prev(above)->first, std::prev(above)->second->size};
   TP_CHECK(address < home.end(), "the address has no page");
-  return home;
+  return {home, std::prev(above)->second->place};
 }
 
-Bytes PageTable::retired_bytes() const {
+std::vector<Home> PageTable::homes_in(Range range) const {
+  std::vector<Home> found;
+  for (auto at = homes_.lower_bound(range.start);
+       at != homes_.end() && at->first + at->second->size <= range.end(); ++at) {
+    found.push_back({{at->first, at->second->size}, at->second->place});
+  }
+  return found;
+}
+
+Bytes PageTable::retired_bytes(Place place) const {
   Bytes total = 0;
-  for (const auto& page : retired_) total += page->size;
+  for (const auto& page : retired_) total += page->place == place ? page->size : 0;
   return total;
 }
 
@@ -149,11 +199,11 @@ void PageTable::unmap(Address address, const Page& page) {
   forget_stale(address);
 }
 
-void PageTable::check_invariants(std::span<const Range> backed) const {
+void PageTable::check_invariants(std::span<const Range> backed, Bytes on_host) const {
   std::size_t homes = 0;
   for (const Range& range : backed) {
     Address cursor = range.start;
-    for (; cursor < range.end(); cursor = home_at(cursor).end(), ++homes) {
+    for (; cursor < range.end(); cursor = home_at(cursor).range.end(), ++homes) {
       TP_CHECK(homes_.contains(cursor), "backed addresses do not start with a page");
     }
     TP_CHECK(cursor == range.end(), "a page sticks out into a hole");
@@ -163,6 +213,8 @@ void PageTable::check_invariants(std::span<const Range> backed) const {
              "a stale mapping lies under backed addresses");
   }
   TP_CHECK(homes == homes_.size(), "a page is lost or counted twice");
+  for (const auto& [home, page] : homes_) on_host -= page->place == Place::host ? page->size : 0;
+  TP_CHECK(on_host == 0, "host bytes drifted");
   Bytes stale = 0;
   for (const auto& [address, page] : stale_) {
     TP_CHECK(std::ranges::count(page->stale, address) == 1, "a page forgot a stale mapping");

@@ -15,6 +15,12 @@ namespace torch_pool {
 struct Placement {
   Range to;
   std::optional<Address> from;
+  Place place = Place::device;  ///< Of a new page.
+};
+
+struct Home {
+  Range range;
+  Place place = Place::device;
 };
 
 /// The ranges that placements fill, with neighbours joined.
@@ -36,6 +42,10 @@ class PageTable {
   /// it returns false, and if a call fails it throws.
   [[nodiscard]] bool place(std::span<const Placement> placements);
 
+  /// Moves the pages from `source` on under `home`, and releases the page that was there. Both
+  /// must be idle. It fails as `place` does.
+  [[nodiscard]] bool replace(Range home, Address source);
+
   /// Gives up the pages whose homes lie in `range`. `release_retired` returns them to the device.
   void retire(Range range);
   /// A page that the driver does not take back now is tried again by the next call.
@@ -50,24 +60,28 @@ class PageTable {
   /// The part of `range` that whole pages cover. All of `range` must be backed.
   [[nodiscard]] Range whole_pages_in(Range range) const;
   /// The home that contains `address`, which must be backed.
-  [[nodiscard]] Range home_at(Address address) const;
+  [[nodiscard]] Home home_at(Address address) const;
+  /// The homes that lie wholly in `range`, by address.
+  [[nodiscard]] std::vector<Home> homes_in(Range range) const;
   [[nodiscard]] PageHandle handle_at(Address home) const { return homes_.at(home)->handle; }
 
   [[nodiscard]] Bytes stale_bytes() const { return stale_bytes_; }
-  [[nodiscard]] Bytes retired_bytes() const;
+  [[nodiscard]] Bytes retired_bytes(Place place = Place::device) const;
 
-  /// Checks the table against the ranges that the heaps believe are backed.
-  void check_invariants(std::span<const Range> backed) const;
+  /// Checks the table against the ranges that the pool believes have pages.
+  void check_invariants(std::span<const Range> backed, Bytes on_host) const;
 
  private:
   struct Page {
     PageHandle handle{};
     Bytes size = 0;
+    Place place = Place::device;
     std::vector<Address> stale;
   };
   using Pages = std::vector<std::unique_ptr<Page>>;
 
   [[nodiscard]] bool create_and_map(std::span<const Placement> placements, Pages& fresh);
+  [[nodiscard]] std::optional<PageHandle> create(const Placement& placement);
   void commit(std::span<const Placement> placements, Pages& fresh);
   void add_stale(Address address, Page& page);
   void forget_stale(Address address);
@@ -79,6 +93,7 @@ class PageTable {
   std::map<Address, std::unique_ptr<Page>> homes_;
   std::map<Address, Page*> stale_;
   Bytes stale_bytes_ = 0;
+  Bytes host_credit_ = 0;  ///< May be created without asking the host how much it has.
   Pages retired_;
 };
 

@@ -16,16 +16,23 @@ Pool::Pool(std::shared_ptr<Driver> driver, const Settings& settings, Hooks hooks
       timeline_({driver_, gate_}, stats_.activity),
       pages_(*driver_, stats_.activity),
       hooks_(std::move(hooks)) {
-  main_ = spaces_.emplace(kMainPool, std::make_shared<Space>(kMainPool)).first->second.get();
+  main_ = (spaces_[kMainPool] = std::make_shared<Space>(kMainPool, Role::main)).get();
+  spill_ = (spaces_[kSpillPool] = std::make_shared<Space>(kMainPool, Role::spill)).get();
   apply(settings);
 }
 
 inline Area& Pool::area_for(const Request& request, Bytes size) {
   Space* space = main_;
   Backing backing = paging_ ? request.backing : Backing::plain;
+  if (request.region != nullptr) [[unlikely]] {
+    space = &region(request.region);
+  }
   if (!routes_.empty()) [[unlikely]] {
     if (Space* routed = routes_.find(request.caller.stream)) space = routed;
     if (space->source || space->whole_segments) backing = Backing::plain;
+  }
+  if (space->is_paused()) [[unlikely]] {
+    require_running(*space);
   }
   return space->area(backing, size_class_of(size));
 }
@@ -39,9 +46,9 @@ Receipt Pool::allocate(const Request& request) {
   Area& area = area_for(request, size);
   Block* block = area.best_fit(size, request.caller.stream);
   if (block == nullptr) [[unlikely]] {
-    block = &serve_miss(lock, area, size, request.caller);
+    return allocate_on_miss(lock, area, size, request);
   }
-  block->heap->take(*block, area_of(*block).space.whole_segments ? block->size : size);
+  area.take(*block, area.space.whole_segments ? block->size : size);
   return hand_out(*block, request.size, request.caller.origin);
 }
 
@@ -77,6 +84,9 @@ Receipt Pool::hand_out(Block& block, Bytes requested, const Origin* origin) {
   if (stats_.active_bytes.all.current >= band_.high) [[unlikely]] {
     band_ = watcher_(stats_.active_bytes.all.current);
   }
+  if (journal_) [[unlikely]] {
+    journal_->allocated(block.address, requested, stream_of(block));
+  }
   if (history_.is_active()) [[unlikely]] {
     if (origin != nullptr && origin->stack) notes_of(block).stack = origin->stack;
     log(Action::allocate, block, origin);
@@ -90,7 +100,11 @@ std::optional<Receipt> Pool::free(Address address, const Origin* origin) {
   if (block == nullptr) return std::nullopt;
   const Range range = block->range();
   const Lane* lane = block->lane;
+  const bool spilled = &area_of(*block).space == spill_;
   retire(*block, origin);
+  if (spilled) [[unlikely]] {
+    note_spilled_free(lane->stream);
+  }
   if (owed_ > 0) [[unlikely]] {
     start_repaying(lane->stream);
   }
@@ -102,6 +116,9 @@ void Pool::retire(Block& block, const Origin* origin) {
   stats_.live_blocks.remove(kind, 1);
   stats_.live_bytes.remove(kind, block.size);
   block.epoch = timeline_.now();
+  if (journal_) [[unlikely]] {
+    journal_->freed(block.address);
+  }
   if (block.attachment || history_.is_active()) [[unlikely]] {
     retire_with_notes(block, origin);
   } else {
@@ -146,14 +163,24 @@ void Pool::make_free(Block& block) {
 bool Pool::record_stream(Address address, Driver& device, Stream stream) {
   const Lock lock(mutex_);
   Block* block = live_.find(address);
-  if (block == nullptr) return false;
-  if (&device == driver_.get() && stream == stream_of(*block)) return true;
+  if (block != nullptr) note_use(*block, device, stream);
+  return block != nullptr;
+}
+
+void Pool::record_stream_within(Address address, Driver& device, Stream stream) {
+  const Lock lock(mutex_);
+  Block* block = live_block_around(address);
+  if (block != nullptr && area_of(*block).space.is_eager()) note_use(*block, device, stream);
+}
+
+void Pool::note_use(Block& block, Driver& device, Stream stream) {
+  if (&device == driver_.get() && stream == stream_of(block)) return;
+  if (journal_) journal_->used(block.address, stream);
   Use use{&device, stream};
   // If the driver cannot say, the use counts as real, which is the safe side.
   if (!gate_->allows(Need::essential)) attempt([&] { use.captured = device.is_capturing(stream); });
-  std::vector<Use>& uses = notes_of(*block).uses;
+  std::vector<Use>& uses = notes_of(block).uses;
   if (std::ranges::find(uses, use) == uses.end()) uses.push_back(use);
-  return true;
 }
 
 void Pool::log(Action action, const Block& block, const Origin* origin) {
@@ -171,18 +198,26 @@ void Pool::log(Action action, Range range, const Area& area, const Caller& calle
                 caller.origin != nullptr ? *caller.origin : Origin{}});
 }
 
-void Pool::add_held(const Area& area, Bytes size) {
+void Pool::add_held(const Area& area, Bytes size, Place place) {
   area.footprint.held += size;
-  stats_.held_bytes.add(area.size_class, size);
-  if (!area.space.is_main()) stats_.held_by_private_pool[area.space.id].add(area.size_class, size);
+  place == Place::host ? stats_.host_page_bytes.add(size) : count_gained(area, size);
 }
 
-void Pool::remove_held(const Area& area, Bytes size) {
+void Pool::remove_held(const Area& area, Bytes size, Place place) {
   area.footprint.held -= size;
+  place == Place::host ? stats_.host_page_bytes.remove(size) : count_released(area, size);
+}
+
+void Pool::count_gained(const Area& area, Bytes size) {
+  const PoolId& id = area.space.id;
+  stats_.held_bytes.add(area.size_class, size);
+  if (id != kMainPool) stats_.held_by_private_pool[id].add(area.size_class, size);
+}
+
+void Pool::count_released(const Area& area, Bytes size) {
+  const PoolId& id = area.space.id;
   stats_.held_bytes.remove(area.size_class, size);
-  if (!area.space.is_main()) {
-    stats_.held_by_private_pool[area.space.id].remove(area.size_class, size);
-  }
+  if (id != kMainPool) stats_.held_by_private_pool[id].remove(area.size_class, size);
 }
 
 Block* Pool::live_block_around(Address address) const {

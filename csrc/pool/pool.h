@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -8,7 +10,9 @@
 #include <vector>
 
 #include "base/address_table.h"
+#include "base/spin_lock.h"
 #include "pool/backing_plan.h"
+#include "pool/journal.h"
 #include "pool/out_of_memory.h"
 #include "pool/page_table.h"
 #include "pool/pending_frees.h"
@@ -30,6 +34,7 @@ struct Request {
   Bytes size = 0;
   Caller caller{};
   Backing backing = Backing::paged;
+  Tag region = nullptr;
 };
 
 /// A block that was just allocated or freed, and the pool's totals afterwards.
@@ -54,8 +59,8 @@ struct Hooks {
 
   // These two run under the lock, so they must be brief and leave the pool alone.
   std::function<void(const Shortage&)> failed{};
-  /// Asks for `repay_headroom` to be called soon.
-  std::function<void()> owes_headroom{};
+  /// Asks for `repay_headroom` and `tidy_spill` to be called soon.
+  std::function<void()> wants_tidying{};
 };
 
 /// The bytes in use from `low` up to, but not including, `high`.
@@ -88,6 +93,13 @@ struct ExportedPage {
   Descriptor descriptor;
 };
 
+enum class Contents : std::uint8_t { keep, discard };
+
+struct PauseReport {
+  Bytes released = 0;
+  Bytes unmovable = 0;  ///< In use in plain segments, which cannot be paused.
+};
+
 /// All the memory of one device. Safe from any thread. `docs/design.md` explains the algorithm.
 ///
 /// A method that throws leaves every block and page where it was. The methods are defined in
@@ -101,6 +113,7 @@ class Pool {
   ~Pool();
 
   [[nodiscard]] Driver& driver() const { return *driver_; }
+  [[nodiscard]] const std::shared_ptr<Driver>& shared_driver() const { return driver_; }
 
   // Hits: pool.cpp
 
@@ -112,6 +125,8 @@ class Pool {
   std::optional<Receipt> free(Address address, const Origin* origin = nullptr);
   /// Notes that a stream of `device` uses a block too. False unless the block is live here.
   bool record_stream(Address address, Driver& device, Stream stream);
+  /// The same for a view, which may start anywhere in a block. It leaves private pools alone.
+  void record_stream_within(Address address, Driver& device, Stream stream);
 
   // Settings, the budget, reservations and headroom: pool_limits.cpp
 
@@ -131,6 +146,27 @@ class Pool {
 
   /// Returns idle memory to the device: all of it, or that of one released private pool.
   void trim(const Caller& caller, const PoolId& only = kMainPool);
+  /// Waits for the device and its peers. False, at once, if that would destroy a capture.
+  [[nodiscard]] bool synchronize();
+
+  // Host pages: pool_spill.cpp
+
+  /// Replaces host pages with device pages, as far as there is room. Returns the bytes moved.
+  /// Nothing may use a spilled block meanwhile.
+  Bytes unspill(const Caller& caller = {});
+  /// Releases idle host pages once a spike is over. True if more may go later.
+  bool tidy_spill();
+
+  // Pausing: pool_pause.cpp
+
+  /// Releases the pages of a region or, with no tag, all of them. Blocks keep their addresses.
+  /// Throws `PauseError`, or `Exhausted` if the host cannot keep the contents.
+  PauseReport pause(Tag tag, Contents contents, const Caller& caller = {});
+  /// Returns the bytes that it took from the device. Throws `PauseError` or `OutOfMemory`.
+  Bytes resume(Tag tag, const Caller& caller = {});
+  void release_stash_buffers();
+  /// Throws `PauseError` if a kernel would fault on the block around `address`.
+  void require_present(Address address);
 
   // Private pools: pool_private.cpp
 
@@ -140,11 +176,14 @@ class Pool {
   [[nodiscard]] int pool_references(const PoolId& id);
   void set_lends_on_oom(const PoolId& id, bool lends);
   void set_whole_segments(const PoolId& id);
-  /// Retains the pool, and sends it the allocations that `filter` accepts.
-  void begin_route(const PoolId& id, Routes::Filter filter, Stream current);
+  /// Retains the pool, and sends it the allocations that `filter` accepts. A pool that has no
+  /// pages yet joins the region of `tag`.
+  void begin_route(const PoolId& id, Routes::Filter filter, Stream current, Tag tag = nullptr);
   void end_route(const PoolId& id);
   /// Tells the pool that `stream` has begun or ended a capture.
   void note_capture(Stream stream);
+  /// Whether a capture that the pool knows of is under way.
+  [[nodiscard]] bool is_capturing();
   [[nodiscard]] std::vector<Address> live_addresses(const PoolId& id);
   [[nodiscard]] Checkpoint checkpoint(const PoolId& id, const Caller& caller);
   /// Frees every block of the pool, then makes those of the checkpoint live again.
@@ -185,6 +224,9 @@ class Pool {
   [[nodiscard]] std::optional<Range> segment_around(Address address);
   [[nodiscard]] std::shared_ptr<void> stack_at(Address address);
   void configure_history(const HistoryOptions& options, bool clear);
+  /// Tells `journal` of the blocks that are live, and of every change. Returns the one it replaces.
+  std::shared_ptr<Journal> exchange_journal(std::shared_ptr<Journal> journal);
+  void mark_step();
   void attach_tracker(History::Tracker tracker);
   /// Adds a note about a live block to the history. False if there is no such block.
   bool annotate(Address address, const Origin& origin);
@@ -194,7 +236,15 @@ class Pool {
   void check_invariants();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  using Lock = std::unique_lock<SpinLock>;
+
+  enum class Ability : std::uint8_t { unknown, present, missing };
+
+  /// Once the event has passed, all that a pause saves from below the address is on the host.
+  struct CopiedUpTo {
+    Address address{};
+    std::shared_ptr<Event> event;
+  };
 
   /// A request that no free block of its stream could serve.
   struct Miss {
@@ -217,12 +267,19 @@ class Pool {
   void finish_pending(Block& block);
   void log(Action action, const Block& block, const Origin* origin);
   void log(Action action, Range range, const Area& area, const Caller& caller);
-  void add_held(const Area& area, Bytes size);
-  void remove_held(const Area& area, Bytes size);
+  void note_use(Block& block, Driver& device, Stream stream);
+  void add_held(const Area& area, Bytes size, Place place = Place::device);
+  void remove_held(const Area& area, Bytes size, Place place = Place::device);
+  void count_gained(const Area& area, Bytes size);
+  void count_released(const Area& area, Bytes size);
   [[nodiscard]] Block* live_block_around(Address address) const;
 
   // Misses, and what to do at the limit: pool_miss.cpp
-  [[nodiscard]] Block& serve_miss(Lock& lock, Area& area, Bytes size, const Caller& caller);
+  [[nodiscard]] Receipt allocate_on_miss(Lock& lock, Area& area, Bytes size,
+                                         const Request& request);
+  [[nodiscard]] Block& serve_miss(Miss& miss);
+  void collect_shared(Lock& lock) const;
+  void warn(Lock& lock, const std::string& message) const;
   [[nodiscard]] Block* with_fallback(Miss& miss, Block* (Pool::*serve_with)(Miss&));
   [[nodiscard]] Block* serve(Miss& miss);
   [[nodiscard]] Block* serve_at_limit(Miss& miss);
@@ -231,14 +288,17 @@ class Pool {
   void fall_back_to_plain(Miss& miss, const std::string& reason);
   void catch_up(const Miss& miss, Need need);
   void collect_pending(Need need);
-  Bytes wait_for_oldest_pending(const Miss& miss, Need need);
+  [[nodiscard]] bool could_use_fence(const Miss& miss) const;
+  bool wait_for_oldest_pending(const Miss& miss, Need need);
   [[nodiscard]] Reach reach_of(const Miss& miss) const;
-  [[noreturn]] void fail(Bytes size, const Caller& caller);
+  [[noreturn]] void fail(Bytes size, const Caller& caller, bool may_spill = false);
 
   // pool_limits.cpp
   void apply(const Settings& settings);
   void shrink_to_limit(Lock& lock, const Caller& caller);
   [[nodiscard]] Block* add_reserved(Miss& miss);
+  /// The bytes that must be held: the reservations, less what is paused.
+  [[nodiscard]] Bytes floor() const { return floor_ - floor_lent_; }
   [[nodiscard]] Bytes reservable_bytes() const;
   [[nodiscard]] Bytes addresses_left() const;
   [[nodiscard]] Bytes room();
@@ -253,6 +313,8 @@ class Pool {
   bool join_across_streams(const Reach& reach);
   [[nodiscard]] Block* add_segment(Miss& miss);
   [[nodiscard]] Block* add_pages(Miss& miss, std::optional<Run> run);
+  [[nodiscard]] std::optional<Run> clean_hole(Area& area, Bytes size);
+  [[nodiscard]] static Bytes margin_for(const PlanLimits& limits);
   [[nodiscard]] std::optional<Run> add_addresses(Area& area, Bytes size);
   [[nodiscard]] Block* carry_out(const BackingPlan& plan, const Run& run, const Miss& miss);
   [[nodiscard]] PlanLimits limits_for(const Miss& miss);
@@ -266,10 +328,40 @@ class Pool {
   [[nodiscard]] bool has_memory_to_reclaim(const PoolId& only) const;
   bool drain(Lock& lock, Stream asking, Need need);
   void release_idle(Lock& lock, const Caller& caller, const PoolId& only, Need need);
-  void release_pages(const PoolId& only, Bytes most, const Caller& caller);
+  void release_idle_pages(const Caller& caller, const PoolId& only);
+  void join_clean_neighbours(Stream stream, const PoolId& only);
+  void release_pages(const PoolId& only, Bytes most, const Caller& caller,
+                     Place place = Place::device);
   void release_segments(Lock& lock, const Caller& caller, const PoolId& only, Need need);
   void release_addresses(Area& area);
   [[nodiscard]] std::vector<std::shared_ptr<Space>> take_empty_pools();
+
+  // pool_spill.cpp
+  [[nodiscard]] bool can_spill() const {
+    return spill_limit_ > 0 && host_pages_ == Ability::present;
+  }
+  void probe_host_pages(Lock& lock);
+  [[nodiscard]] Block* serve_spilled(const Miss& failed);
+  [[nodiscard]] Block* add_block(const Miss& miss, const PlanLimits& limits);
+  void announce_spill(Lock& lock, Address block);
+  [[nodiscard]] Bytes idle_host_bytes() const;
+  void sample_spilled();
+  void note_spilled_free(Stream stream);
+  void release_host_pages(const Caller& caller);
+  [[nodiscard]] bool move_to_device(const Miss& miss, Range home);
+
+  // pool_pause.cpp
+  static void require_running(const Space& space);
+  [[nodiscard]] Space& region(Tag tag);
+  [[nodiscard]] std::vector<Space*> spaces_of(Tag tag, bool paused);
+  void quiesce(Lock& lock, Stream asking, const std::string& verb);
+  [[nodiscard]] Stream copy_stream() const { return copy_stream_.value_or(Stream{}); }
+  [[nodiscard]] std::deque<CopiedUpTo> start_saving(const std::vector<Saved>& saved);
+  void give_up_pages(Stash& stash, const std::map<Address, Stash::Page>& pages,
+                     std::deque<CopiedUpTo>& progress);
+  void forget_idle_pages(Space& space, const Caller& caller);
+  [[nodiscard]] bool bring_back(const std::vector<Space*>& spaces);
+  [[nodiscard]] bool refill(const Stash& stash);
 
   // pool_private.cpp
   Space& retain(const PoolId& id);
@@ -277,23 +369,27 @@ class Pool {
   void settle(Lock& lock, const Space& space, Stream asking);
 
   // pool_inspect.cpp
+  [[nodiscard]] Bytes backed_bytes() const;
   [[nodiscard]] Bytes idle_bytes(const Area& area) const;
   [[nodiscard]] Account take_account();
   [[nodiscard]] Shortage shortage_of(Bytes requested);
   void add_details(Shortage& shortage);
   void sample_stranded();
   void sample_splits();
+  void check_pages() const;
 
-  std::mutex mutex_;
+  SpinLock mutex_;
   std::shared_ptr<Driver> driver_;
   const DeviceTraits traits_;
   Space* main_ = nullptr;
+  Space* spill_ = nullptr;
   bool paging_ = false;
   AddressTable<Block> live_;
   Stats stats_;
   Bytes recent_peak_ = 0;
   Band band_;
   Bytes owed_ = 0;  ///< Headroom that tensors have borrowed.
+  std::shared_ptr<Journal> journal_;
   History history_;
   Routes routes_;
   std::shared_ptr<CaptureGate> gate_ = std::make_shared<CaptureGate>();
@@ -301,6 +397,9 @@ class Pool {
   PendingFrees pending_;
   PageTable pages_;
   std::map<PoolId, std::shared_ptr<Space>> spaces_;
+  std::map<Tag, Space*> regions_;
+  StashBuffers stash_buffers_{driver_};
+  std::optional<Stream> copy_stream_;
   std::map<Address, Bytes> guests_;
   Slack slack_;
   Settings settings_;
@@ -308,27 +407,20 @@ class Pool {
   std::function<Band(Bytes)> watcher_;
   Bytes limit_ = kUnlimited;
   Bytes floor_ = 0;
+  Bytes floor_lent_ = 0;  ///< To paused spaces, in all.
+  Bytes spill_limit_ = 0;
+  std::chrono::steady_clock::time_point last_spill_;
   Bytes headroom_ = 0;
   Bytes credit_ = 0;  ///< May be created without asking the device how much is free.
   Bytes addresses_reserved_ = 0;
   Bytes segments_on_order_ = 0;
   std::uint64_t segments_made_ = 0;
   std::uint64_t shares_ = 0;
+  Ability host_pages_ = Ability::unknown;
+  bool spill_announced_ = false;
   bool wants_preparing_ = false;
   bool paging_proven_ = false;
   bool paging_broken_ = false;
-};
-
-/// Drops a lock for a scope, and takes it again even if the scope throws.
-class Unlocked {
- public:
-  explicit Unlocked(std::unique_lock<std::mutex>& lock) : lock_(lock) { lock_.unlock(); }
-  Unlocked(const Unlocked&) = delete;
-  Unlocked& operator=(const Unlocked&) = delete;
-  ~Unlocked() { lock_.lock(); }
-
- private:
-  std::unique_lock<std::mutex>& lock_;
 };
 
 }  // namespace torch_pool

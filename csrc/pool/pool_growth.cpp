@@ -27,6 +27,7 @@ Bytes segment_size(Bytes request) {
 }  // namespace
 
 Block* Pool::try_serve(Miss& miss) {
+  require_running(*miss.space);
   Area& area = *miss.area;
   const Reach reach = reach_of(miss);
   if (Block* block = area.best_fit(miss.size, reach.stream)) return block;
@@ -37,7 +38,7 @@ Block* Pool::try_serve(Miss& miss) {
     return &area.claim(*run->first, run->first->address + miss.size, reach.stream, 0);
   }
   if (area.backing == Backing::plain) return add_segment(miss);
-  if (miss.space->is_main() && join_across_streams(reach)) {
+  if (miss.space->is_eager() && join_across_streams(reach)) {
     run = cheapest_run(area, miss.size, reach);
   }
   return add_pages(miss, run);
@@ -46,8 +47,8 @@ Block* Pool::try_serve(Miss& miss) {
 /// A page that is free, but split between streams, cannot move until one stream owns all of it.
 bool Pool::join_across_streams(const Reach& reach) {
   bool joined = false;
-  for (Area* area : main_->areas(Backing::paged)) {
-    if (!area->has_free_blocks_besides(reach.stream)) continue;
+  for (Area* area : unpinned_areas(Backing::paged)) {
+    if (!area->space.is_eager() || !area->has_free_blocks_besides(reach.stream)) continue;
     area->join_free_neighbours(reach.stream, [&](const Block& block) {
       return stream_of(block) == reach.stream || block.epoch <= reach.passed;
     });
@@ -85,7 +86,7 @@ Block* Pool::add_segment(Miss& miss) {
 
 Block* Pool::add_pages(Miss& miss, std::optional<Run> run) {
   const PlanLimits limits = limits_for(miss);
-  const Bytes margin = std::max(limits.page, kLargestPage);
+  const Bytes margin = margin_for(limits);
   const std::vector<Block*> donors = donors_for(miss);
   if (!run) run = add_addresses(*miss.area, miss.size + margin);
   if (!run) return nullptr;
@@ -97,6 +98,18 @@ Block* Pool::add_pages(Miss& miss, std::optional<Run> run) {
     if (run) plan = plan_backing(*run, miss.size, limits, donors, pages_);
   }
   return run && plan ? carry_out(*plan, *run, miss) : nullptr;
+}
+
+/// Room beyond a request for its last page, whether that is new or idle.
+Bytes Pool::margin_for(const PlanLimits& limits) { return std::max(limits.page, kLargestPage); }
+
+/// The smallest hole of at least `size` that can be mapped now, or else new addresses.
+std::optional<Run> Pool::clean_hole(Area& area, Bytes size) {
+  area.settle_holes(timeline_.passed());
+  for (Block* hole : area.holes()) {
+    if (hole->size >= size && hole->epoch <= timeline_.passed()) return Run{hole, size};
+  }
+  return add_addresses(area, size);
 }
 
 std::optional<Run> Pool::add_addresses(Area& area, Bytes size) {
@@ -123,17 +136,17 @@ Block* Pool::carry_out(const BackingPlan& plan, const Run& run, const Miss& miss
 
   Area& area = *miss.area;
   Epoch epoch = 0;
-  Bytes gained = plan.created;
-  for (const auto& [block, pages] : plan.donations) {
+  for (const auto& [block, pages, place] : plan.donations) {
     Area& donor = area_of(*block);
     epoch = std::max(epoch, block->epoch);
     log(Action::unmap, pages, donor, {stream_of(*block), miss.caller.origin});
     donor.punch(*block, pages);
     if (&donor == &area) continue;
-    remove_held(donor, pages.size);
-    gained += pages.size;
+    remove_held(donor, pages.size, place);
+    add_held(area, pages.size, place);
   }
-  add_held(area, gained);
+  add_held(area, plan.created);
+  add_held(area, plan.created_on_host, Place::host);
   if (history_.is_active()) {
     for (const Range& range : stretches_of(plan.placements)) {
       log(Action::map, range, area, miss.caller);
@@ -173,7 +186,7 @@ Bytes Pool::allowance_for(const Miss& miss) {
   if (!miss.space->is_main()) return 0;
   Bytes held = main_->paged.held;
   for (const auto& [id, space] : spaces_) {
-    if (!space->is_main() && !space->is_pinned()) held += space->paged.held - space->paged.used;
+    if (!space->is_main() && space->can_give()) held += space->paged.held - space->paged.used;
   }
   const Bytes peak = std::max(main_->paged.peak_used, main_->paged.used + miss.size);
   return surplus(slack_.ceiling(settings_.slack, peak, point_of(miss)), held);
@@ -183,13 +196,12 @@ Slack::Point Pool::point_of(const Miss& miss) const {
   return {miss.size, main_->paged.used, stats_.live_blocks.all.added};
 }
 
-/// Released pools give first, then the smallest blocks, which are the least likely to be asked for.
+/// Other spaces give first, then the smallest blocks, which are the least likely to be asked for.
 std::vector<Block*> Pool::donors_for(const Miss& miss) const {
   const Reach reach = reach_of(miss);
   std::vector<Block*> donors;
   for (const Area* area : unpinned_areas(Backing::paged)) {
-    // A graph replays on any stream, so pages enter and leave a private pool only when idle on all.
-    const bool shares_order = area->space.is_main() && miss.space->is_main();
+    const bool shares_order = share_order(area->space, *miss.space);
     for (Block* block : area->free_blocks(traits_.granularity)) {
       if (shares_order ? reach.can_take(*block) : block->epoch <= reach.passed) {
         donors.push_back(block);

@@ -16,6 +16,8 @@ Stats Pool::survey() {
   attempt([&] { collect_pending(Need::optional); });
   sample_splits();
   sample_stranded();
+  sample_spilled();
+  stats_.stash_bytes = stash_buffers_.size();
   return stats_;
 }
 
@@ -33,10 +35,10 @@ Account Pool::take_account() {
   account.held = stats_.held_bytes.all.current;
   account.live = stats_.live_bytes.all.current;
   account.pending = stats_.pending_bytes.current;
+  account.on_host = stats_.host_page_bytes.current;
+  account.paused = stats_.paused_bytes.current;
   for (const auto& [id, space] : spaces_) {
-    if (!space->is_pinned()) continue;
-    account.private_free +=
-        space->paged.held + space->plain.held - space->paged.used - space->plain.used;
+    if (!space->can_give()) account.private_free += space->free_bytes();
   }
   return account;
 }
@@ -52,7 +54,7 @@ Shortage Pool::shortage_of(Bytes requested) {
 void Pool::add_details(Shortage& shortage) {
   attempt([&] { shortage.in_process = driver_->process_memory(); });
   for (const Area* area : unpinned_areas(std::nullopt)) shortage.idle += idle_bytes(*area);
-  live_.for_each([&](const Block& block) {
+  live_.for_each([&](Address /*start*/, const Block& block) {
     Bytes size = block.size;
     for (Bytes& larger : shortage.largest) {
       if (size > larger) std::swap(size, larger);
@@ -82,6 +84,11 @@ void Pool::reset_totals() {
   stats_.reset_totals();
 }
 
+Bytes Pool::backed_bytes() const {
+  return stats_.held_bytes.all.current + stats_.host_page_bytes.current +
+         stats_.paused_bytes.current;
+}
+
 /// The free bytes that make up whole pages or whole segments.
 Bytes Pool::idle_bytes(const Area& area) const {
   Bytes total = 0;
@@ -96,8 +103,10 @@ Bytes Pool::idle_bytes(const Area& area) const {
 }
 
 void Pool::sample_stranded() {
-  Bytes stranded = stats_.held_bytes.all.current - stats_.active_bytes.all.current;
+  Bytes stranded = 0;
   for (const auto& [id, space] : spaces_) {
+    if (space->is_paused()) continue;
+    stranded += space->free_bytes();
     for (const Area* area : space->areas()) stranded -= idle_bytes(*area);
   }
   stats_.stranded_bytes.set(stranded);
@@ -128,6 +137,7 @@ Bytes Pool::largest_request(Stream stream) {
       round_down(std::min(room_under_limit(), surplus(driver_->free_memory(), headroom_)),
                  traits_.granularity);
   for (const Area* area : main_->areas(paging_ ? Backing::paged : Backing::plain)) {
+    if (area->is_absent()) continue;
     for (const Block* block : area->free_blocks(kLargestSmallRequest + 1)) {
       if (!reach.can_take(*block)) continue;
       if (area->size_class == SizeClass::large) largest = std::max(largest, block->size);
@@ -160,6 +170,21 @@ void Pool::attach_tracker(History::Tracker tracker) {
   history_.attach(std::move(tracker));
 }
 
+std::shared_ptr<Journal> Pool::exchange_journal(std::shared_ptr<Journal> journal) {
+  const Lock lock(mutex_);
+  if (journal) {
+    live_.for_each([&](Address start, const Block& block) {
+      journal->allocated(start, block.requested, stream_of(block));
+    });
+  }
+  return std::exchange(journal_, std::move(journal));
+}
+
+void Pool::mark_step() {
+  const Lock lock(mutex_);
+  if (journal_) journal_->step_ended();
+}
+
 bool Pool::annotate(Address address, const Origin& origin) {
   const Lock lock(mutex_);
   const Block* block = live_.find(address);
@@ -187,7 +212,6 @@ void Pool::check_invariants() {
   std::size_t live_blocks = 0;
   Bytes requested = 0;
   Bytes addresses = 0;
-  std::vector<Range> backed;
   for (const auto& [id, space] : spaces_) {
     std::map<const Footprint*, Footprint> recount;
     for (const Area* area : space->areas()) {
@@ -203,18 +227,14 @@ void Pool::check_invariants() {
         requested += is_used ? block.requested : 0;
         footprint.used += is_used ? block.size : 0;
         footprint.held += block.is_hole() ? 0 : block.size;
-        if (area->backing == Backing::plain) return;
-        addresses += block.size;
-        if (!block.is_hole() && (block.before == nullptr || block.before->is_hole())) {
-          backed.push_back(backed_stretch_around(block));
-        }
+        addresses += area->backing == Backing::paged ? block.size : 0;
       });
     }
     for (const auto& [kept, counted] : recount) {
       TP_CHECK(kept->used == counted.used && kept->held == counted.held, "a footprint drifted");
     }
   }
-  pages_.check_invariants(backed);
+  check_pages();
   const Bytes live = bytes[BlockState::live];
   const Bytes pending = bytes[BlockState::pending];
   TP_CHECK(live_blocks == live_.size() && live_blocks == stats_.live_blocks.all.current,
@@ -224,10 +244,35 @@ void Pool::check_invariants() {
            "pending bytes drifted");
   TP_CHECK(live + pending == stats_.active_bytes.all.current, "active bytes drifted");
   TP_CHECK(requested == stats_.requested_bytes.all.current, "requested bytes drifted");
-  TP_CHECK(live + pending + bytes[BlockState::free] == stats_.held_bytes.all.current,
-           "held bytes drifted");
-  TP_CHECK(paging_broken_ || reservable_bytes() >= floor_, "reserved pages were released");
+  TP_CHECK(live + pending + bytes[BlockState::free] == backed_bytes(), "held bytes drifted");
+  TP_CHECK(paging_broken_ || reservable_bytes() >= floor(), "reserved pages were released");
   TP_CHECK(addresses == addresses_reserved_, "reserved addresses drifted");
+}
+
+void Pool::check_pages() const {
+  std::vector<Range> present;
+  Bytes paused = 0;
+  Bytes lent = 0;
+  const Stash running;
+  for (const auto& [id, space] : spaces_) {
+    const Stash& stash = space->is_paused() ? *space->stash : running;
+    lent += stash.floor_lent;
+    for (const Area* area : space->areas(Backing::paged)) {
+      for (Range rest : area->backed_stretches()) {
+        for (auto page = stash.pages.lower_bound(rest.start);
+             page != stash.pages.end() && page->first < rest.end(); ++page) {
+          if (page->first > rest.start) present.push_back({rest.start, page->first - rest.start});
+          const Address end = page->first + page->second.size;
+          rest = {end, rest.end() - end};
+          paused += page->second.size;
+        }
+        if (rest.size > 0) present.push_back(rest);
+      }
+    }
+  }
+  pages_.check_invariants(present, stats_.host_page_bytes.current);
+  TP_CHECK(paused == stats_.paused_bytes.current, "paused bytes drifted");
+  TP_CHECK(lent == floor_lent_ && lent <= floor_, "lent reservations drifted");
 }
 
 }  // namespace torch_pool

@@ -9,6 +9,9 @@ namespace {
 constexpr Bytes kUsualHeadroom = kGiB;
 constexpr Bytes kUsualHeadroomsPerDevice = 16;
 
+/// What stays free of the headroom while spilling: host pages need page tables on the device.
+constexpr Bytes kLeastHeadroom = 128 * kMiB;
+
 /// The pool asks the device how much is free at least once for this much growth.
 constexpr Bytes kMostCredit = 128 * kMiB;
 
@@ -30,13 +33,20 @@ void Pool::configure(const std::function<void(Settings&)>& change, const Caller&
   if (floor_ > 0 && settings.virtual_memory != settings_.virtual_memory) {
     throw Error("virtual_memory cannot change while memory is reserved; release that first");
   }
+  if (stats_.paused_bytes.current > 0 && settings.virtual_memory != settings_.virtual_memory) {
+    throw PauseError("virtual_memory cannot change while memory is paused; resume first");
+  }
   apply(settings);
   gate_->set(routes_.assess());
   attempt([&] { shrink_to_limit(lock, caller); });
 }
 
 void Pool::apply(const Settings& settings) {
+  if (settings.spill != settings_.spill || settings.virtual_memory != settings_.virtual_memory) {
+    host_pages_ = Ability::unknown;
+  }
   settings_ = settings;
+  spill_limit_ = settings.spill.value_or(Quantity{}).of(traits_.capacity);
   slack_ = {};
   credit_ = 0;
   paging_ = settings.virtual_memory && !paging_broken_;
@@ -63,13 +73,14 @@ void Pool::reserve(Bytes size, const Caller& caller) {
   Lock lock(mutex_);
   const auto refusal = [&] {
     Shortage shortage = shortage_of(size);
-    shortage.reserving = true;
+    shortage.purpose = Purpose::reserve;
     add_details(shortage);
     return OutOfMemory(shortage);
   };
   if (size > surplus(std::min(limit_, traits_.capacity), floor_)) throw refusal();
   // Falling back to plain segments drops the lock and changes what counts, hence the loop.
-  while (reservable_bytes() < floor_ + size) {
+  while (reservable_bytes() < floor() + size) {
+    require_running(*main_);
     Area& area = main_->area(paging_ ? Backing::paged : Backing::plain, SizeClass::large);
     Miss miss{lock, main_->shared_from_this(), &area, size, caller};
     if (with_fallback(miss, &Pool::add_reserved) == nullptr) throw refusal();
@@ -81,17 +92,11 @@ void Pool::reserve(Bytes size, const Caller& caller) {
 Block* Pool::add_reserved(Miss& reservation) {
   Miss miss = reservation;
   const Bytes unit = traits_.granularity;
-  miss.size = std::max(unit, round_up(surplus(floor_ + miss.size, reservable_bytes()), unit));
+  miss.size = std::max(unit, round_up(surplus(floor() + miss.size, reservable_bytes()), unit));
   miss.at_limit = true;
   if (miss.size > room()) return nullptr;
   if (miss.area->backing == Backing::plain) return add_segment(miss);
-  miss.area->settle_holes(timeline_.passed());
-  std::optional<Run> run;
-  for (Block* hole : miss.area->holes()) {
-    if (!run && hole->size >= miss.size && hole->epoch <= timeline_.passed())
-      run = {hole, miss.size};
-  }
-  if (!run) run = add_addresses(*miss.area, miss.size);
+  const std::optional<Run> run = clean_hole(*miss.area, miss.size);
   if (!run) return nullptr;
   const PlanLimits limits{unit, unit, 0, miss.size, miss.size};
   const std::optional<BackingPlan> plan = plan_backing(*run, miss.size, limits, {}, pages_);
@@ -101,13 +106,19 @@ Block* Pool::add_reserved(Miss& reservation) {
 void Pool::unreserve(Bytes size) {
   const Lock lock(mutex_);
   floor_ -= size;
+  for (const auto& [id, space] : spaces_) {
+    if (!space->is_paused()) continue;
+    const Bytes excess = std::min(space->stash->floor_lent, surplus(floor_lent_, floor_));
+    space->stash->floor_lent -= excess;
+    floor_lent_ -= excess;
+  }
 }
 
 /// The bytes held that count towards a reservation: those that ordinary tensors can come to use.
 Bytes Pool::reservable_bytes() const {
   if (!paging_) return main_->plain.held;
-  Bytes total = 0;
-  for (const auto& [id, space] : spaces_) total += space->paged.held;
+  Bytes total = stats_.held_bytes.all.current;
+  for (const auto& [id, space] : spaces_) total -= space->plain.held;
   return total;
 }
 
@@ -123,7 +134,9 @@ Bytes Pool::room_under_limit() const {
 
 Bytes Pool::room() {
   const Bytes under_limit = room_under_limit();
-  return under_limit == 0 ? 0 : std::min(under_limit, driver_->free_memory());
+  if (under_limit == 0) return 0;
+  const Bytes kept = can_spill() ? std::min(headroom_, kLeastHeadroom) : 0;
+  return std::min(under_limit, surplus(driver_->free_memory(), kept));
 }
 
 /// The bytes that a miss may create. Only at the limit does that include the headroom.
@@ -145,7 +158,7 @@ void Pool::note_growth(const Miss& miss, Bytes size) {
 /// The slow path of a free while headroom is borrowed.
 void Pool::start_repaying(Stream stream) {
   const auto has_idle = [&](const Area* area) { return idle_bytes(*area) > 0; };
-  if (!gate_->allows(Need::optional) || reservable_bytes() <= floor_ ||
+  if (!gate_->allows(Need::optional) || reservable_bytes() <= floor() ||
       (pending_.empty() && std::ranges::none_of(unpinned_areas(Backing::paged), has_idle))) {
     return;
   }
@@ -154,7 +167,7 @@ void Pool::start_repaying(Stream stream) {
     timeline_.record(Need::optional);
     release_owed_pages();
   });
-  if (owed_ > 0 && hooks_.owes_headroom) hooks_.owes_headroom();
+  if (owed_ > 0 && hooks_.wants_tidying) hooks_.wants_tidying();
 }
 
 bool Pool::repay_headroom() {

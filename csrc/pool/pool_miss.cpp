@@ -11,31 +11,61 @@ constexpr Bytes kStalePerCapacity = 8;
 
 }  // namespace
 
-Block& Pool::serve_miss(Lock& lock, Area& area, Bytes size, const Caller& caller) {
+Receipt Pool::allocate_on_miss(Lock& lock, Area& area, Bytes size, const Request& request) {
+  Miss miss{lock, area.space.shared_from_this(), &area, size, request.caller};
+  Block& block = serve_miss(miss);
+  const Receipt receipt = hand_out(block, request.size, request.caller.origin);
+  if (&area_of(block).space == spill_) announce_spill(lock, block.address);
+  return receipt;
+}
+
+/// Returns a live block.
+Block& Pool::serve_miss(Miss& miss) {
   // A user's allocator may have more than the device does, such as managed memory.
-  if (size > traits_.capacity && !area.space.source) fail(size, caller);
-  Miss miss{lock, area.space.shared_from_this(), &area, size, caller};
-  if (shares_ > 0 && hooks_.collect_shared) {
-    const Unlocked unlocked(lock);
-    hooks_.collect_shared();
+  if (miss.size > traits_.capacity + spill_limit_ && !miss.space->source) {
+    fail(miss.size, miss.caller);
   }
+  collect_shared(miss.lock);
   if (wants_preparing_) {
     {
-      const Unlocked unlocked(lock);
+      const Unlocked unlocked(miss.lock);
       hooks_.prepare();
     }
     wants_preparing_ = false;
   }
-  miss.capturing = driver_->is_capturing(caller.stream);
+  if (spill_limit_ > 0 && host_pages_ == Ability::unknown) probe_host_pages(miss.lock);
+  miss.capturing = driver_->is_capturing(miss.caller.stream);
   for (Remedy remedy;; miss.at_limit = false) {
-    if (Block* block = with_fallback(miss, &Pool::serve)) return *block;
+    if (Block* block = with_fallback(miss, &Pool::serve)) {
+      const Space& space = area_of(*block).space;
+      require_running(space);  // It may have been paused while the lock was dropped.
+      block->heap->take(*block, space.whole_segments ? block->size : miss.size);
+      return *block;
+    }
+    // The hooks and the policy have had their turn in this spike.
+    if (Block* block = stats_.host_page_bytes.current > 0 ? serve_spilled(miss) : nullptr) {
+      return *block;
+    }
     if (!hooks_.recover) break;
-    const Shortage shortage = shortage_of(size);
-    const Unlocked unlocked(lock);
+    const Shortage shortage = shortage_of(miss.size);
+    const Unlocked unlocked(miss.lock);
     if (!remedy) remedy = hooks_.recover();
     if (!remedy(shortage)) break;
   }
-  fail(size, caller);
+  if (Block* block = serve_spilled(miss)) return *block;
+  fail(miss.size, miss.caller, miss.space->is_main() && miss.area->backing == Backing::paged);
+}
+
+void Pool::collect_shared(Lock& lock) const {
+  if (shares_ == 0 || !hooks_.collect_shared) return;
+  const Unlocked unlocked(lock);
+  hooks_.collect_shared();
+}
+
+void Pool::warn(Lock& lock, const std::string& message) const {
+  if (!hooks_.warn) return;
+  const Unlocked unlocked(lock);
+  hooks_.warn(message);
 }
 
 /// Turns to plain segments if virtual memory is missing, or fails before it has ever worked.
@@ -57,12 +87,11 @@ void Pool::fall_back_to_plain(Miss& miss, const std::string& reason) {
   miss.area = &miss.space->area(Backing::plain, miss.area->size_class);
   miss.will_wait_for = 0;
   paging_ = false;
-  if (std::exchange(paging_broken_, true) || !hooks_.warn) return;
-  const Unlocked unlocked(miss.lock);
-  hooks_.warn("torch_pool cannot use virtual memory management on GPU " +
-              std::to_string(traits_.ordinal) + " (" + reason +
-              "). It falls back to plain cudaMalloc segments, which fragment more. Run"
-              " `torch-pool doctor` for advice.");
+  if (std::exchange(paging_broken_, true)) return;
+  warn(miss.lock, "torch_pool cannot use virtual memory management on GPU " +
+                      std::to_string(traits_.ordinal) + " (" + reason +
+                      "). It falls back to plain cudaMalloc segments, which fragment more. Run"
+                      " `torch-pool doctor` for advice.");
 }
 
 Block* Pool::serve(Miss& miss) {
@@ -72,7 +101,7 @@ Block* Pool::serve(Miss& miss) {
   if (settings_.max_pending) {
     const Bytes most = settings_.max_pending->of(traits_.capacity);
     while (stats_.pending_bytes.current > most) {
-      if (wait_for_oldest_pending(miss, Need::optional) == 0) break;
+      if (!wait_for_oldest_pending(miss, Need::optional)) break;
     }
   }
   if (pages_.stale_bytes() > kStalePerCapacity * traits_.capacity &&
@@ -86,7 +115,7 @@ Block* Pool::serve(Miss& miss) {
 }
 
 Block* Pool::serve_at_limit(Miss& miss) {
-  const Bytes not_live = stats_.held_bytes.all.current - stats_.live_bytes.all.current;
+  const Bytes not_live = backed_bytes() - stats_.live_bytes.all.current;
   const Bytes most = miss.space->source ? room_under_limit() : room();
   if (surplus(miss.size, not_live + pages_.retired_bytes()) > most) return nullptr;
 
@@ -107,8 +136,8 @@ Block* Pool::serve_at_limit(Miss& miss) {
 Block* Pool::serve_behind_waits(Miss& miss) {
   do {
     if (Block* block = try_serve(miss)) return block;
-  } while (wait_for_oldest_pending(miss, Need::essential) > 0);
-  if (miss.capturing || !miss.space->is_main() || !gate_->allows(Need::essential)) return nullptr;
+  } while (wait_for_oldest_pending(miss, Need::essential));
+  if (miss.capturing || !miss.space->is_eager() || !gate_->allows(Need::essential)) return nullptr;
   timeline_.record(Need::essential);
   for (const Epoch epoch : timeline_.outstanding()) {
     miss.will_wait_for = epoch;
@@ -118,34 +147,34 @@ Block* Pool::serve_behind_waits(Miss& miss) {
   return nullptr;
 }
 
-/// Gives the asking stream the oldest pending block that could help. Returns its size, or zero.
-Bytes Pool::wait_for_oldest_pending(const Miss& miss, Need need) {
-  if (miss.capturing || !miss.space->is_main() || !gate_->allows(need)) return 0;
+/// Gives the asking stream the oldest pending block that could help. False if there is none.
+bool Pool::wait_for_oldest_pending(const Miss& miss, Need need) {
+  if (miss.capturing || !miss.space->is_eager() || !gate_->allows(need)) return false;
   const Stream stream = miss.caller.stream;
   bool fenced = false;
   Block* block = pending_.oldest([&](const Block& candidate) {
     const Area& area = area_of(candidate);
-    if (!area.space.is_main() || area.backing != miss.area->backing) return false;
+    if (!area.space.is_eager() || area.space.is_paused() || area.backing != miss.area->backing)
+      return false;
     if (stream_of(candidate) == stream || timeline_.covers(candidate.epoch)) return true;
     if (!std::exchange(fenced, true)) timeline_.record(need);
     return timeline_.covers(candidate.epoch);
   });
-  if (block == nullptr) return 0;
+  if (block == nullptr) return false;
   if (stream_of(*block) != stream) timeline_.order_after(stream, block->epoch);
   pending_.order_after(*block, *driver_, stream);
   ++stats_.activity.stream_waits;
   // Only a later fence covers the wait, whose events may be another device's.
   block->epoch = timeline_.now();
   block->heap->reassign(*block, stream);
-  const Bytes size = block->size;
   finish_pending(*block);
-  return size;
+  return true;
 }
 
 Block* Pool::borrow(const Miss& miss) {
   if (!miss.space->is_main()) return nullptr;
   for (const auto& [id, space] : spaces_) {
-    if (!space->lends_on_oom) continue;
+    if (!space->lends_on_oom || space->is_paused()) continue;
     for (Area* area : space->areas()) {
       const bool suits = area->size_class == miss.area->size_class &&
                          (area->backing == Backing::plain || miss.area->backing == Backing::paged);
@@ -167,13 +196,16 @@ void Pool::catch_up(const Miss& miss, Need need) {
 
   // A fence is recorded only if it could free something: it would destroy a capture that another
   // library began without telling anyone.
-  const auto needs_fence = [&](const Area* area) {
-    const bool shares_order = area->space.is_main() && miss.space->is_main();
-    return shares_order ? area->has_free_blocks_besides(miss.caller.stream)
-                        : area->footprint.held > area->footprint.used;
-  };
-  if (std::ranges::any_of(unpinned_areas(miss.area->backing), needs_fence)) timeline_.record(need);
+  if (could_use_fence(miss)) timeline_.record(need);
   timeline_.poll(need);
+}
+
+/// Whether there is free memory that the asking stream may take only behind a fence.
+bool Pool::could_use_fence(const Miss& miss) const {
+  return std::ranges::any_of(unpinned_areas(miss.area->backing), [&](const Area* area) {
+    return share_order(area->space, *miss.space) ? area->has_free_blocks_besides(miss.caller.stream)
+                                                 : area->footprint.held > area->footprint.used;
+  });
 }
 
 void Pool::collect_pending(Need need) {
@@ -184,12 +216,13 @@ void Pool::collect_pending(Need need) {
 Reach Pool::reach_of(const Miss& miss) const {
   Reach reach{miss.caller.stream, timeline_.passed(), std::nullopt};
   // No fence says anything about the order of streams within a graph that replays later.
-  if (miss.space->is_main()) reach.foreign = std::max(reach.passed, miss.will_wait_for);
+  if (miss.space->is_eager()) reach.foreign = std::max(reach.passed, miss.will_wait_for);
   return reach;
 }
 
-void Pool::fail(Bytes size, const Caller& caller) {
+void Pool::fail(Bytes size, const Caller& caller, bool may_spill) {
   Shortage shortage = shortage_of(size);
+  if (may_spill && can_spill()) shortage.spill_limit = spill_limit_;
   add_details(shortage);
   if (hooks_.failed) hooks_.failed(shortage);
   ++stats_.activity.failures;

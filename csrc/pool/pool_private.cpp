@@ -26,7 +26,7 @@ std::vector<Block*> blocks_in_state(const Space& space, BlockState state) {
 Space& Pool::retain(const PoolId& id) {
   if (id == kMainPool) throw Error("(0, 0) names the main pool, not a private one");
   std::shared_ptr<Space>& space = spaces_[id];
-  if (!space) space = std::make_shared<Space>(id);
+  if (!space) space = std::make_shared<Space>(id, Role::private_pool);
   ++space->references;
   return *space;
 }
@@ -60,7 +60,7 @@ void Pool::release_pool(const PoolId& id) {
   }
   // Pools released earlier, whose pages have all moved away, would otherwise keep their addresses.
   for (Area* area : unpinned_areas(Backing::paged)) {
-    if (!area->space.is_main() && area->footprint.held == 0) release_addresses(*area);
+    if (!area->space.is_eager() && area->footprint.held == 0) release_addresses(*area);
   }
   empty = take_empty_pools();
 }
@@ -81,9 +81,10 @@ void Pool::set_whole_segments(const PoolId& id) {
   private_pool(id).whole_segments = true;
 }
 
-void Pool::begin_route(const PoolId& id, Routes::Filter filter, Stream current) {
+void Pool::begin_route(const PoolId& id, Routes::Filter filter, Stream current, Tag tag) {
   const Lock lock(mutex_);
-  gate_->set(routes_.assess());
+  const CaptureGate::State others = routes_.assess();
+  gate_->set(others);
   // The last chance to learn which pages are idle before the route makes that unsafe.
   attempt([&] {
     if (stats_.held_bytes.all.current == 0 || driver_->is_capturing(current)) return;
@@ -91,8 +92,9 @@ void Pool::begin_route(const PoolId& id, Routes::Filter filter, Stream current) 
     timeline_.record(Need::optional);
     timeline_.poll(Need::optional);
   });
-  const CaptureGate::State others = routes_.assess();
-  const CaptureGate::State own = routes_.open(retain(id), std::move(filter), current);
+  Space& space = retain(id);
+  if (space.tag == nullptr && space.paged.held == 0) space.tag = tag;
+  const CaptureGate::State own = routes_.open(space, std::move(filter), current);
   gate_->set(std::max(others, own));
 }
 
@@ -107,6 +109,13 @@ void Pool::note_capture(Stream stream) {
   const Lock lock(mutex_);
   routes_.watch(stream);
   gate_->set(routes_.assess());
+}
+
+bool Pool::is_capturing() {
+  if (gate_->allows(Need::essential)) return false;
+  const Lock lock(mutex_);
+  gate_->set(routes_.assess());
+  return !gate_->allows(Need::essential);
 }
 
 std::vector<Address> Pool::live_addresses(const PoolId& id) {

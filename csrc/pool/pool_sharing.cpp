@@ -18,6 +18,7 @@ std::optional<Share> Pool::share(Address address) {
   const Lock lock(mutex_);
   Block* block = live_block_around(address);
   if (block == nullptr) return std::nullopt;
+  if (area_of(*block).is_absent()) throw PauseError("cannot share a tensor that is paused");
   Share share{0, block->range(), {}, {}};
   if (area_of(*block).backing == Backing::plain) {
     share.memory = backed_stretch_around(*block);
@@ -28,8 +29,11 @@ std::optional<Share> Pool::share(Address address) {
           "this GPU cannot share mapped pages between processes; create the tensor inside"
           " `with torch_pool.plain_memory():`");
     }
-    const Address start = pages_.home_at(block->address).start;
-    share.memory = {start, pages_.home_at(block->address + (block->size - 1)).end() - start};
+    const Address start = pages_.home_at(block->address).range.start;
+    share.memory = {start, pages_.home_at(block->address + (block->size - 1)).range.end() - start};
+    if (std::ranges::count(pages_.homes_in(share.memory), Place::host, &Home::place) > 0) {
+      throw Error("cannot share a tensor that has spilled; call torch_pool.unspill() first");
+    }
   }
   BlockNotes& notes = notes_of(*block);
   if (notes.share == 0) notes.share = ++shares_;
@@ -45,10 +49,10 @@ std::vector<ExportedPage> Pool::export_pages(Address block, std::uint64_t serial
       find_notes(*shared)->share != serial || area_of(*shared).backing != Backing::paged) {
     throw Error("the sending process has freed the tensor");
   }
-  const Address start = pages_.home_at(block).start;
+  const Address start = pages_.home_at(block).range.start;
   std::vector<ExportedPage> pages;
   while (offset < shared->end() - start && pages.size() < count) {
-    const Range home = pages_.home_at(start + offset);
+    const Range home = pages_.home_at(start + offset).range;
     pages.push_back({home.size, driver_->export_page(pages_.handle_at(home.start))});
     offset = home.end() - start;
   }
@@ -64,11 +68,8 @@ void Pool::add_guest(Range range) {
 void Pool::remove_guest(Range range) {
   Lock lock(mutex_);
   guests_.erase(range.start);
-  const std::vector<Accessor> accessors = timeline_.accessors();
   lock.unlock();
-  if (!Timeline::synchronize(accessors, Need::essential)) {
-    throw DriverError("cannot wait for the device during a graph capture");
-  }
+  if (!synchronize()) throw DriverError("cannot wait for the device during a graph capture");
 }
 
 }  // namespace torch_pool

@@ -52,11 +52,13 @@ CaptureGate::State Routes::assess() {
       state = std::max(state, State::routed);
     } else if (route.capture != Capture::over) {
       // Only the owner can tell a capture that is over from one that has not begun.
-      if (may_be_capturing(route.origin)) {
-        route.capture = Capture::seen;
-      } else if (route.capture == Capture::seen || route.owner == std::this_thread::get_id()) {
-        route.capture = Capture::over;
-      }
+      attempt([&] {
+        if (driver_.is_capturing(route.origin)) {
+          route.capture = Capture::seen;
+        } else if (route.capture == Capture::seen || route.owner == std::this_thread::get_id()) {
+          route.capture = Capture::over;
+        }
+      });
       if (route.capture != Capture::over) state = State::capturing;
     }
   }

@@ -29,6 +29,7 @@ struct Settings {
   bool virtual_memory = true;
   std::optional<Quantity> budget{};
   std::optional<Quantity> headroom = Quantity{};  ///< Empty for a size that suits the device.
+  std::optional<Quantity> spill{};
 
   // The guard acts on these.
   std::optional<Quantity> reserve{};

@@ -4,6 +4,10 @@
 
 namespace torch_pool {
 
+BlockView view_of(const Block& block) {
+  return {block.range(), block.is_free() ? 0 : block.requested, block.state, stack_of(block)};
+}
+
 void append_segments(const Space& space, std::vector<SegmentView>& segments) {
   for (const Area* area : space.areas()) {
     area->for_each_block([&](const Block& block) {
@@ -17,8 +21,7 @@ void append_segments(const Space& space, std::vector<SegmentView>& segments) {
         if (serial != area->segment_serials.end()) segments.back().serial = serial->second;
       }
       segments.back().range.size += block.size;
-      segments.back().blocks.push_back(
-          {block.range(), block.is_free() ? 0 : block.requested, block.state, stack_of(block)});
+      segments.back().blocks.push_back(view_of(block));
     });
   }
 }

@@ -32,6 +32,8 @@ struct Snapshot {
   std::vector<Record> history;
 };
 
+[[nodiscard]] BlockView view_of(const Block& block);
+
 /// Appends the segments of every area of `space`.
 void append_segments(const Space& space, std::vector<SegmentView>& segments);
 

@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "heap/heap.h"
+#include "pool/stash.h"
 #include "pool/stats.h"
+#include "pool/tags.h"
 
 namespace torch_pool {
 
@@ -23,7 +25,7 @@ struct SegmentSource {
 };
 
 struct Footprint {
-  Bytes held = 0;
+  Bytes held = 0;       ///< Backed addresses, whether their pages are on the device or not.
   Bytes used = 0;       ///< Live or pending.
   Bytes peak_used = 0;  ///< Since the last trim.
 };
@@ -34,6 +36,9 @@ struct Space;
 struct Area : Heap {
   Area(Space& space, Footprint& footprint, Backing backing, SizeClass size_class)
       : space(space), footprint(footprint), backing(backing), size_class(size_class) {}
+
+  /// Whether its blocks lack the pages that its heap counts on, because they are paused.
+  [[nodiscard]] bool is_absent() const;
 
   Space& space;
   Footprint& footprint;
@@ -46,9 +51,11 @@ struct Area : Heap {
 
 inline Area& area_of(const Block& block) { return static_cast<Area&>(*block.heap); }
 
-/// The main pool or one private pool, with addresses of its own.
+enum class Role : std::uint8_t { main, spill, region, private_pool };
+
+/// A part of the pool with addresses of its own.
 struct Space : std::enable_shared_from_this<Space> {
-  explicit Space(PoolId id) : id(std::move(id)) {}
+  Space(PoolId id, Role role) : id(std::move(id)), role(role) {}
 
   [[nodiscard]] Area& area(Backing backing, SizeClass size_class) {
     auto& slot = areas_[static_cast<std::size_t>(backing)][static_cast<std::size_t>(size_class)];
@@ -70,11 +77,22 @@ struct Space : std::enable_shared_from_this<Space> {
     return found;
   }
 
-  [[nodiscard]] bool is_main() const { return id == kMainPool; }
+  [[nodiscard]] bool is_main() const { return role == Role::main; }
+  /// Whether its blocks are used in the order of their streams. A graph replays on any stream.
+  [[nodiscard]] bool is_eager() const { return role != Role::private_pool; }
+  [[nodiscard]] bool is_paused() const { return stash != nullptr; }
   /// A graph may replay over a pinned space's memory, free or not, without telling the pool.
   [[nodiscard]] bool is_pinned() const { return references > 0; }
+  /// Whether its idle pages may move or be released.
+  [[nodiscard]] bool can_give() const { return !is_pinned() && !is_paused(); }
+  [[nodiscard]] Bytes free_bytes() const {
+    return paged.held + plain.held - paged.used - plain.used;
+  }
 
-  const PoolId id;
+  const PoolId id;  ///< As PyTorch sees it, to which spilled blocks are part of the main pool.
+  const Role role;
+  std::unique_ptr<Stash> stash;
+  Tag tag = nullptr;
   int references = 0;
   bool lends_on_oom = false;
   bool whole_segments = false;
@@ -85,5 +103,11 @@ struct Space : std::enable_shared_from_this<Space> {
  private:
   std::array<std::array<std::unique_ptr<Area>, 2>, 2> areas_;
 };
+
+inline bool Area::is_absent() const { return backing == Backing::paged && space.is_paused(); }
+
+/// Whether a stream may take its own idle pages from one space to the other at once. Pages enter
+/// and leave a private pool only when they are idle on every stream.
+inline bool share_order(const Space& a, const Space& b) { return a.is_eager() && b.is_eager(); }
 
 }  // namespace torch_pool

@@ -13,6 +13,9 @@ namespace torch_pool {
 /// Names a private pool. PyTorch chooses the numbers.
 using PoolId = std::pair<unsigned long long, unsigned long long>;
 inline constexpr PoolId kMainPool{0, 0};
+/// The first number of the spaces that the pool names itself: one for spills, then the regions.
+inline constexpr unsigned long long kOwnPools = 1ULL << 62U;
+inline constexpr PoolId kSpillPool{kOwnPools, 0};
 
 /// Small requests live apart, so that they do not pin large pages.
 enum class SizeClass : std::uint8_t { small, large };
@@ -105,12 +108,16 @@ struct Stats {
   ClassTally active_blocks;
   ClassTally active_bytes;
   ClassTally requested_bytes;  ///< Of active blocks, before rounding.
-  ClassTally held_bytes;
-  ClassTally segments;      ///< Plain ones only.
-  ClassTally split_blocks;  ///< Free parts of plain segments. Sampled when read.
+  ClassTally held_bytes;       ///< On the device.
+  ClassTally segments;         ///< Plain ones only.
+  ClassTally split_blocks;     ///< Free parts of plain segments. Sampled when read.
   ClassTally split_bytes;
   Tally pending_bytes;
   Tally stranded_bytes;  ///< Free, in a page or segment that is partly used. Sampled.
+  Tally host_page_bytes;
+  Tally spilled_bytes;    ///< The host pages that are in use. Sampled.
+  Tally paused_bytes;     ///< The pages that a resume needs.
+  Bytes stash_bytes = 0;  ///< Pinned for pauses. Sampled when read.
   std::map<PoolId, ClassTally> held_by_private_pool;
   Activity activity;
 
@@ -134,8 +141,10 @@ struct Stats {
       change_all(*tally);
     }
     for (auto& [id, tally] : held_by_private_pool) change_all(tally);
-    change(pending_bytes);
-    change(stranded_bytes);
+    for (Tally* tally :
+         {&pending_bytes, &stranded_bytes, &host_page_bytes, &spilled_bytes, &paused_bytes}) {
+      change(*tally);
+    }
   }
 };
 

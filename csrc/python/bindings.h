@@ -1,12 +1,11 @@
 #pragma once
 
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "guard/host.h"
-#include "pool/out_of_memory.h"
-#include "pool/settings.h"
-#include "pool/stats.h"
+#include "pool/pool.h"
 
 namespace torch_pool {
 
@@ -32,9 +31,14 @@ inline std::optional<Bytes> budget_in(const Account& account) {
 /// Python's warnings, collector and signals.
 Host python_host();
 
+/// Ends the trace that the pool is recording, if any, and begins one in `path`, if given.
+void record_trace(Pool& pool, const std::optional<std::string>& path);
+
 void bind_settings(pybind11::module_& module);
 void bind_errors();
 void bind_guard(pybind11::module_& module);
+void bind_memory(pybind11::module_& module);
+void bind_traces(pybind11::module_& module);
 /// Everything that needs a CUDA build of PyTorch.
 void bind_cuda(pybind11::module_& module);
 

@@ -4,7 +4,7 @@
 #include "driver/cuda_driver.h"
 #include "python/bindings.h"
 #include "torch/allocator.h"
-#include "torch/fork_safe_pinned.h"
+#include "torch/pinned.h"
 #include "trace/replay.h"
 
 namespace py = pybind11;
@@ -23,7 +23,7 @@ std::shared_ptr<caching::CUDAAllocator> allocator() {
 void finish_install() {
   // `torch.accelerator` looks in a second registry, where later releases put theirs at priority 1.
   c10::SetAllocator(c10::kCUDA, &Allocator::get(), 2);
-  make_pinned_memory_fork_safe();
+  install_pinned_allocator();
 }
 
 /// No thread of ours may be inside the driver while the process exits.
@@ -33,14 +33,17 @@ void shut_down() {
   for (const Pool* pool : devices.pools()) devices.guard(device_of(*pool))->shut_down();
 }
 
-py::dict stats(int device) {
-  if (in_forked_child()) throw Error("a forked child cannot read its parent's CUDA statistics");
-  Stats stats;
-  if (Allocator::get().initialized()) {
-    const py::gil_scoped_release unlocked;
-    stats = Allocator::get().devices().pool(device).survey();
-  }
-  return to_python(stats);
+/// `paths` has a file for each device, or is empty to stop.
+void trace_to(const std::vector<std::string>& paths) {
+  Allocator::get().devices().prepare_each([paths](Pool& pool) {
+    const auto device = static_cast<unsigned char>(device_of(pool));
+    record_trace(pool, device < paths.size() ? std::optional(paths[device]) : std::nullopt);
+  });
+}
+
+void mark_step() {
+  if (in_forked_child()) return;
+  for (Pool* pool : Allocator::get().devices().pools()) pool->mark_step();
 }
 
 /// Tries each ability for real, because drivers have been known to advertise what then fails.
@@ -78,17 +81,18 @@ void bind_cuda(py::module_& module) {
     return in_forked_child() ? 0 : raw(stream_if_started(device));
   });
   module.def("shut_down", &shut_down, ReleaseGil());
-  module.def("stats", &stats, "device"_a);
-  module.def("exchange_plain", [](bool plain) {
-    return Allocator::exchange_backing(plain ? Backing::plain : Backing::paged) == Backing::plain;
-  });
+  module.def("is_started", [] { return Allocator::get().initialized(); });
+  module.def("use_pinned_pool", &use_pinned_pool);
+  module.def("trace_to", &trace_to, ReleaseGil());
+  module.def("mark_step", &mark_step, ReleaseGil());
   module.def("driver_version", &cuda_driver_version);
   module.def("examine", &examine, "device"_a);
-  module.def("replay", [](const Trace& trace, int device, const py::dict& given) {
-    const Settings settings = with_change({}, given);
-    const py::gil_scoped_release released;
-    return replay(trace, open_cuda_device(device), settings);
-  });
+  module.def("replay",
+             [](const Trace& trace, int device, const py::dict& given, const Progress& progress) {
+               const Settings settings = with_change({}, given);
+               const py::gil_scoped_release released;
+               return replay(trace, open_cuda_device(device), settings, {progress});
+             });
 }
 
 }  // namespace torch_pool

@@ -1,11 +1,10 @@
-// The guard, the memory manager and the simulated device. Whatever takes a pool's lock releases the
+// The guard and the simulated device. Whatever takes a pool's lock releases the
 // GIL first, because another thread may hold that lock for a long time.
-
-#include <pybind11/functional.h>
 
 #include "base/process.h"
 #include "driver/sim_driver.h"
-#include "memory/memory_manager.h"
+#include "guard/guard.h"
+#include "pool/thread_state.h"
 #include "python/bindings.h"
 
 namespace py = pybind11;
@@ -20,9 +19,16 @@ auto without_gil(const Call& call) {
   return call();
 }
 
+/// The pool, without the blocks that only finished copies were keeping.
+Pool& settled(Guard& guard) {
+  require_own_process();
+  guard.in_flight().collect();
+  return guard.pool();
+}
+
 py::dict account_of(Guard& guard) {
-  const auto [account, activity] =
-      without_gil([&] { return std::pair{guard.pool().account(), guard.pool().stats().activity}; });
+  const auto [account, activity] = without_gil(
+      [&] { return std::pair{settled(guard).account(), guard.pool().stats().activity}; });
   return py::dict("budget"_a = budget_in(account), "reserved_bytes"_a = account.reserved,
                   "headroom_bytes"_a = account.headroom, "used_bytes"_a = account.used(),
                   "held_bytes"_a = account.held, "device_free_bytes"_a = account.device_free,
@@ -51,10 +57,24 @@ void bind_state(GuardClass& type) {
           },
           ReleaseGil())
       .def("account", &account_of)
-      .def("stats",
-           [](Guard& g) { return to_python(without_gil([&] { return g.pool().survey(); })); })
       .def(
-          "trim", [](Guard& g, std::uintptr_t stream) { g.pool().trim({Stream{stream}}); },
+          "trace_to",
+          [](Guard& g, const std::optional<std::string>& path) { record_trace(g.pool(), path); },
+          ReleaseGil())
+      .def(
+          "mark_step", [](Guard& g) { g.pool().mark_step(); }, ReleaseGil())
+      .def(
+          "order_blocking_streams",
+          [](Guard& guard) {
+            Driver& driver = guard.pool().driver();
+            // Work on the default stream follows and precedes that of every blocking stream.
+            if (!driver.is_capturing(Stream{})) driver.drop_event(driver.record_event(Stream{}));
+          },
+          ReleaseGil())
+      .def("stats",
+           [](Guard& g) { return to_python(without_gil([&] { return settled(g).survey(); })); })
+      .def(
+          "trim", [](Guard& g, std::uintptr_t stream) { settled(g).trim({Stream{stream}}); },
           ReleaseGil())
       .def("last_oom", [](Guard& guard) -> py::object {
         const std::optional<Shortage> shortage = guard.last_oom();
@@ -115,12 +135,7 @@ void bind_watching(py::module_& module, GuardClass& type) {
       .def("is_paused", &Guard::is_paused)
       .def(
           "wait_if_paused",
-          [](Guard& g, double timeout) { return g.wait_if_paused(Seconds(timeout)); }, ReleaseGil())
-      .def(
-          "shut_down",
-          [](Guard& g) {
-            if (!in_forked_child()) g.shut_down();
-          },
+          [](Guard& g, double timeout) { return g.wait_if_paused(Seconds(timeout)); },
           ReleaseGil());
 }
 
@@ -132,25 +147,44 @@ void bind_simulation(py::module_& module) {
       .def("free_memory", &SimDriver::free_memory)
       .def("neighbour", &SimDriver::neighbour)
       .def("set_neighbour", &SimDriver::set_neighbour)
-      .def("guard", [](const std::shared_ptr<SimDriver>& device, const py::dict& given) {
-        return std::make_shared<Guard>(device, with_change(Settings::for_a_job(), given),
+      .def("guard", [](const std::shared_ptr<SimDriver>& device) {
+        return std::make_shared<Guard>(device, Settings::for_a_job(),
                                        Guard::Surroundings{python_host()});
       });
 }
 
-void bind_manager(py::module_& module) {
-  py::class_<MemoryManager>(module, "MemoryManager", py::module_local())
-      .def(py::init<std::shared_ptr<Guard>>())
+Tag tag_named(const std::optional<std::string>& name) { return name ? find_tag(*name) : nullptr; }
+
+void bind_leaving_the_device(py::module_& module, GuardClass& type) {
+  module.def("exchange_region", [](const std::optional<std::string>& name) {
+    const Tag before = std::exchange(this_thread.region, name ? make_tag(*name) : nullptr);
+    return before != nullptr ? std::optional(*before) : std::nullopt;
+  });
+  module.def("exchange_plain", [](bool plain) {
+    return std::exchange(this_thread.backing, plain ? Backing::plain : Backing::paged) ==
+           Backing::plain;
+  });
+  type.def(
+          "unspill",
+          [](Guard& g, std::uintptr_t stream) { return settled(g).unspill({Stream{stream}}); },
+          ReleaseGil())
       .def(
-          "allocate",
-          [](MemoryManager& manager, Bytes size, std::uintptr_t stream) {
-            return raw(manager.allocate(size, Stream{stream}));
+          "pause",
+          [](Guard& g, const std::optional<std::string>& tag, bool keep, std::uintptr_t stream) {
+            const auto [released, unmovable] = settled(g).pause(
+                tag_named(tag), keep ? Contents::keep : Contents::discard, {Stream{stream}});
+            return std::pair{released, unmovable};
           },
           ReleaseGil())
       .def(
-          "free", [](MemoryManager& m, std::uintptr_t address) { m.free(Address{address}); },
+          "resume",
+          [](Guard& g, const std::optional<std::string>& tag, std::uintptr_t stream) {
+            return settled(g).resume(tag_named(tag), {Stream{stream}});
+          },
           ReleaseGil())
-      .def("close", &MemoryManager::close, ReleaseGil());
+      .def(
+          "release_stash_buffers", [](Guard& g) { g.pool().release_stash_buffers(); },
+          ReleaseGil());
 }
 
 }  // namespace
@@ -161,7 +195,7 @@ void bind_guard(py::module_& module) {
   bind_reservations_and_scopes(module, type);
   bind_watching(module, type);
   bind_simulation(module);
-  bind_manager(module);
+  bind_leaving_the_device(module, type);
 }
 
 }  // namespace torch_pool

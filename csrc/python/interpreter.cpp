@@ -1,6 +1,6 @@
 // Native code's calls into Python, and its errors on the way out.
 
-#include "memory/memory_manager.h"
+#include "memory/misuse.h"
 #include "python/bindings.h"
 
 namespace py = pybind11;
@@ -33,6 +33,17 @@ void bind_errors() {
       std::rethrow_exception(std::move(thrown));
     } catch (const OutOfMemory& error) {
       set_out_of_memory(error);
+    } catch (const Exhausted& error) {
+      const py::object kind = error_class("OutOfMemoryError");
+      py::set_error(kind, kind(error.what(), "requested"_a = error.requested()));
+    } catch (const InvalidSize& error) {
+      py::set_error(error_class("InvalidSizeError"), error.what());
+    } catch (const OutOfBounds& error) {
+      py::set_error(error_class("OutOfBoundsError"), error.what());
+    } catch (const WrongKind& error) {
+      py::set_error(error_class("WrongKindError"), error.what());
+    } catch (const PauseError& error) {
+      py::set_error(error_class("PauseError"), error.what());
     } catch (const InvalidPointer& error) {
       py::set_error(error_class("InvalidPointerError"), error.what());
     } catch (const UseAfterClose& error) {

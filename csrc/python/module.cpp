@@ -1,10 +1,8 @@
 // The extension module, and the parts of it that work without CUDA.
 
 #include "python/bindings.h"
-#include "trace/replay.h"
 
 namespace py = pybind11;
-using namespace pybind11::literals;
 
 namespace torch_pool {
 
@@ -18,6 +16,9 @@ py::dict to_python(const Stats& stats) {
   add_with_peak("held_bytes", stats.held_bytes.all);
   add_with_peak("pending_bytes", stats.pending_bytes);
   add_with_peak("stranded_bytes", stats.stranded_bytes);
+  add_with_peak("spilled_bytes", stats.spilled_bytes);
+  fields["paused_bytes"] = stats.paused_bytes.current;
+  fields["host_bytes"] = stats.host_page_bytes.current + stats.stash_bytes;
   const Activity& activity = stats.activity;
   fields["pages_created"] = activity.pages_created;
   fields["pages_mapped"] = activity.pages_mapped;
@@ -30,37 +31,15 @@ py::dict to_python(const Stats& stats) {
   return fields;
 }
 
-namespace {
-
-void bind_replay(py::module_& module) {
-  py::class_<Trace>(module, "Trace", py::module_local())
-      .def(py::init(&parse_trace), "text"_a)
-      .def("__len__", [](const Trace& trace) { return trace.events.size(); })
-      .def_readonly("peak_live", &Trace::peak_live);
-  py::class_<ReplayResult>(module, "ReplayResult", py::module_local())
-      .def_readonly("events", &ReplayResult::events)
-      .def_readonly("out_of_memory", &ReplayResult::out_of_memory)
-      .def_readonly("driver_calls_by_step", &ReplayResult::driver_calls_by_step)
-      .def_property_readonly("stats", [](const ReplayResult& r) { return to_python(r.stats); })
-      .def_property_readonly("peak_live_and_pending", [](const ReplayResult& result) {
-        return result.stats.requested_bytes.all.peak;
-      });
-  module.def("simulate",
-             [](const Trace& trace, Bytes capacity, const py::dict& given, std::size_t lag) {
-               const Settings settings = with_change({}, given);
-               const py::gil_scoped_release released;
-               return simulate(trace, capacity, settings, lag);
-             });
-}
-
-}  // namespace
 }  // namespace torch_pool
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   torch_pool::bind_settings(module);
   torch_pool::bind_errors();
   torch_pool::bind_guard(module);
-  torch_pool::bind_replay(module);
+  torch_pool::bind_memory(module);
+  torch_pool::bind_traces(module);
+  module.def("no_stats", [] { return torch_pool::to_python(torch_pool::Stats{}); });
 #ifdef TORCH_POOL_WITH_CUDA
   torch_pool::bind_cuda(module);
 #endif

@@ -27,6 +27,7 @@ SettingsChange change_from(const py::dict& given) {
       {"virtual_memory", read_field<&Settings::virtual_memory>},
       {"budget", read_field<&Settings::budget>},
       {"headroom", read_field<&Settings::headroom>},
+      {"spill", read_field<&Settings::spill>},
       {"reserve", read_field<&Settings::reserve>},
       {"on_oom", read_field<&Settings::on_oom>},
       {"oom_timeout", read_field<&Settings::oom_timeout>},

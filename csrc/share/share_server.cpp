@@ -4,8 +4,9 @@
 #include <sys/eventfd.h>
 #include <sys/stat.h>
 
-#include <csignal>
 #include <cstdlib>
+
+#include "base/process.h"
 
 namespace torch_pool {
 namespace {
@@ -81,9 +82,7 @@ void ShareServer::remove_socket() const {
 }
 
 void ShareServer::serve() const {
-  sigset_t all{};
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  block_signals_on_this_thread();
   for (;;) {
     std::array<pollfd, 2> watched{{{listener_.get(), POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
     if (poll(watched.data(), watched.size(), -1) <= 0) continue;

@@ -5,15 +5,10 @@
 #include <c10/core/impl/GPUTrace.h>
 
 #include "base/process.h"
+#include "pool/thread_state.h"
 
 namespace torch_pool {
 namespace {
-
-struct ThreadState {
-  Backing backing = Backing::paged;
-  std::size_t last_device = 0;  ///< Where a free looks first: it is told only the pointer.
-};
-thread_local constinit ThreadState this_thread;
 
 void delete_pointer(void* pointer) { Allocator::get().raw_delete(pointer); }
 
@@ -45,10 +40,6 @@ Allocator& Allocator::get() {
   return *instance;
 }
 
-Backing Allocator::exchange_backing(Backing backing) {
-  return std::exchange(this_thread.backing, backing);
-}
-
 void Allocator::init(int /*device_count*/) { devices_.open(); }
 
 inline void* Allocator::allocate_on(Device device, cudaStream_t stream, size_t size) {
@@ -62,7 +53,7 @@ inline void* Allocator::allocate_on(Device device, cudaStream_t stream, size_t s
     thread.last_device = static_cast<unsigned char>(device);
     try {
       const Receipt receipt = devices_.pool(device).allocate(
-          {size, {from_pointer<Stream>(stream), origin.get()}, thread.backing});
+          {size, {from_pointer<Stream>(stream), origin.get()}, thread.backing, thread.region});
       pointer = to_pointer(receipt.block.start);
       tell_profiler(receipt, Change::allocated, device);
     } catch (const OutOfMemory& error) {
@@ -74,17 +65,17 @@ inline void* Allocator::allocate_on(Device device, cudaStream_t stream, size_t s
 }
 
 c10::DataPtr Allocator::allocate(size_t size) {
-  const Device device = c10::cuda::current_device();
+  const Device device = devices_.current();
   return own(allocate_on(device, c10::cuda::getCurrentCUDAStream(device).stream(), size), device);
 }
 
 void* Allocator::raw_alloc(size_t size) {
-  const Device device = c10::cuda::current_device();
+  const Device device = devices_.current();
   return allocate_on(device, c10::cuda::getCurrentCUDAStream(device).stream(), size);
 }
 
 void* Allocator::raw_alloc_with_stream(size_t size, cudaStream_t stream) {
-  return allocate_on(c10::cuda::current_device(), stream, size);
+  return allocate_on(devices_.current(), stream, size);
 }
 
 c10::DataPtr Allocator::own(void* pointer, Device device) {
@@ -111,9 +102,17 @@ void Allocator::raw_delete(void* pointer) {
 }
 
 void Allocator::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) {
-  if (pointer.get() == nullptr || pointer.get_deleter() != delete_pointer) return;
+  if (pointer.get() == nullptr || !pointer.device().is_cuda()) return;
   const auto address = from_pointer<Address>(pointer.get_context());
   Driver& user = devices_.pool(stream.device_index()).driver();
+  // Someone else's pointer may still be a view of the pool's memory, as from `DevicePtr`.
+  if (pointer.get_deleter() != delete_pointer) {
+    for (const auto& pool : devices_.pools()) {
+      pool->record_stream_within(from_pointer<Address>(pointer.get()), user,
+                                 from_pointer<Stream>(stream.stream()));
+    }
+    return;
+  }
   const auto record_in = [&](Pool& pool) {
     return pool.record_stream(address, user, from_pointer<Stream>(stream.stream()));
   };
@@ -127,6 +126,7 @@ void Allocator::emptyCache(c10::MempoolId_t id) {
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::ALL);
   for (const auto& pool : devices_.pools()) {
     const Stream stream = stream_if_started(device_of(*pool));
+    devices_.guard(device_of(*pool))->in_flight().collect();
     const auto trim = [&] { pool->trim({stream, origin.get()}, id); };
     // One pool is emptied by its `MemPool`'s destructor, where an exception would abort.
     id == kMainPool ? trim() : static_cast<void>(attempt(trim));
@@ -191,10 +191,11 @@ void Allocator::attachOomRejectionObserver(caching::OomRejectionObserver observe
 
 #if TP_TORCH_AT_LEAST(13)
 c10::DataPtr Allocator::allocateWithAddress(size_t size, void* address) {
-  const Device device = c10::cuda::current_device();
+  const Device device = devices_.current();
   if (size == 0) return own(nullptr, device);
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::STATE);
-  const Request request{size, {current_stream(device), origin.get()}};
+  const Request request{
+      size, {current_stream(device), origin.get()}, Backing::paged, this_thread.region};
   tell_profiler(devices_.pool(device).allocate_at(from_pointer<Address>(address), request),
                 Change::allocated, device);
   tell_sanitizer(address, Change::allocated);

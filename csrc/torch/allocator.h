@@ -23,9 +23,6 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   [[nodiscard]] static Allocator& get();
   [[nodiscard]] Devices& devices() { return devices_; }
 
-  /// Sets the kind of memory that the calling thread gets, and returns the kind it had.
-  static Backing exchange_backing(Backing backing);
-
   // Tensors: allocator.cpp
   void init(int device_count) override;
   bool initialized() override { return devices_.is_open(); }

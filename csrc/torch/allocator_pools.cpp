@@ -1,6 +1,7 @@
 // CUDA graphs and `MemPool`. Their destructors also run in forked children, where they do nothing.
 
 #include "base/process.h"
+#include "pool/thread_state.h"
 #include "torch/allocator.h"
 
 namespace torch_pool {
@@ -54,7 +55,8 @@ void Allocator::beginAllocateToPool(Device device, c10::MempoolId_t id,
   auto accepts = [filter = std::move(filter)](Stream stream) {
     return filter(to_pointer<cudaStream_t>(stream));
   };
-  devices_.pool(device).begin_route(id, std::move(accepts), current_stream(device));
+  devices_.pool(device).begin_route(id, std::move(accepts), current_stream(device),
+                                    this_thread.region);
 }
 
 void Allocator::endAllocateToPool(Device device, c10::MempoolId_t id) {

@@ -19,11 +19,6 @@ constexpr std::array kActions{
 
 std::int64_t to_signed(std::uint64_t value) { return static_cast<std::int64_t>(value); }
 
-c10::CachingAllocator::Stat to_torch(const Tally& tally) {
-  return {to_signed(tally.current), to_signed(tally.peak), to_signed(tally.added),
-          to_signed(tally.removed())};
-}
-
 c10::CachingAllocator::StatArray to_torch(const ClassTally& tally) {
   return {to_torch(tally.all), to_torch(tally.of(SizeClass::small)),
           to_torch(tally.of(SizeClass::large))};
@@ -34,6 +29,11 @@ std::shared_ptr<c10::GatheredContext> to_context(const std::shared_ptr<void>& st
 }
 
 }  // namespace
+
+c10::CachingAllocator::Stat to_torch(const Tally& tally) {
+  return {to_signed(tally.current), to_signed(tally.peak), to_signed(tally.added),
+          to_signed(tally.removed())};
+}
 
 c10::CachingDeviceAllocator::DeviceStats to_torch(const Stats& stats) {
   c10::CachingDeviceAllocator::DeviceStats result;

@@ -10,6 +10,7 @@ namespace torch_pool {
 namespace caching = c10::cuda::CUDACachingAllocator;
 
 /// The pool's views of itself, in PyTorch's types.
+c10::CachingAllocator::Stat to_torch(const Tally& tally);
 c10::CachingDeviceAllocator::DeviceStats to_torch(const Stats& stats);
 caching::SegmentInfo to_torch(const SegmentView& segment, c10::DeviceIndex device);
 caching::TraceEntry to_torch(const Record& record, c10::DeviceIndex device);

@@ -34,6 +34,7 @@ void Devices::open() {
     const auto device = open_cuda_device(static_cast<int>(guards_.size()));
     guards_.push_back(std::make_shared<Guard>(device, settings, surroundings_));
     pools_.push_back(&guards_.back()->pool());
+    if (preparation_) preparation_(*pools_.back());
   }
   count_.store(pools_.size(), std::memory_order_release);
 }
@@ -53,6 +54,12 @@ void Devices::configure(const std::function<void(Settings&)>& change) {
   for (const auto& guard : guards_) {
     guard->configure(change, stream_if_started(device_of(guard->pool())));
   }
+}
+
+void Devices::prepare_each(std::function<void(Pool&)> step) {
+  const std::scoped_lock lock(mutex_);
+  preparation_ = std::move(step);
+  for (Pool* pool : pools_) preparation_(*pool);
 }
 
 }  // namespace torch_pool

@@ -31,6 +31,12 @@ class Devices {
   }
   [[nodiscard]] const std::shared_ptr<Guard>& guard(int device);
 
+  /// PyTorch's current device. Asking CUDA for it takes a third of a hit, so one GPU skips that.
+  [[nodiscard]] c10::DeviceIndex current() const {
+    return count_.load(std::memory_order_relaxed) == 1 ? c10::DeviceIndex{0}
+                                                       : c10::cuda::current_device();
+  }
+
   /// Empty until they are opened.
   [[nodiscard]] std::span<Pool* const> pools() const {
     const std::size_t count = count_.load(std::memory_order_acquire);
@@ -41,6 +47,8 @@ class Devices {
   void set_host(Host host) { surroundings_.host = std::move(host); }
   /// Changes the settings of every device, open or not.
   void configure(const std::function<void(Settings&)>& change);
+  /// Runs `step` on every pool, now or as they are opened. It replaces an earlier one.
+  void prepare_each(std::function<void(Pool&)> step);
 
  private:
   std::atomic<std::size_t> count_{0};
@@ -48,6 +56,7 @@ class Devices {
   std::vector<std::shared_ptr<Guard>> guards_;
   std::mutex mutex_;
   Settings settings_ = Settings::for_a_job();
+  std::function<void(Pool&)> preparation_;
   Guard::Surroundings surroundings_;
 };
 

@@ -12,7 +12,7 @@
 namespace torch_pool {
 namespace {
 
-constexpr std::size_t kMostStreams = 1024;
+constexpr std::string_view kVersionLabel = "# torch_pool trace, version ";
 constexpr Bytes kMostLive = Bytes{1} << 62U;
 constexpr std::string_view kBlanks = " \t\r";
 
@@ -26,6 +26,8 @@ std::string quote(std::string_view word) {
 class Parser {
  public:
   void read_line(std::string_view line) {
+    if (line.size() > kLongestLine)
+      throw Error("longer than " + std::to_string(kLongestLine) + " bytes");
     rest_ = line.substr(0, line.find('#'));
     const std::string_view kind = next_word();
     if (kind.empty()) return;
@@ -57,10 +59,10 @@ class Parser {
       throw Error("unknown event " + quote(kind) + "; expected a, f, u or s");
     }
     const std::size_t number = read_number("the number of an allocation");
-    const std::string name = "allocation " + std::to_string(number);
-    if (number >= sizes_.size()) throw Error(name + " has not been made");
+    const auto name = [&] { return "allocation " + std::to_string(number); };
+    if (number >= sizes_.size()) throw Error(name() + " has not been made");
     const std::optional<Bytes> size = sizes_[number];
-    if (!size) throw Error(name + " was freed already");
+    if (!size) throw Error(name() + " was freed already");
     if (kind == "u") return {Kind::use, read_stream(), number, *size};
     sizes_[number].reset();
     live_ -= *size;
@@ -100,9 +102,31 @@ class Parser {
   Bytes live_ = 0;
 };
 
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+/// A file with no version is of the first.
+void require_known_version(std::string_view header) {
+  if (!header.starts_with(kVersionLabel)) return;
+  header.remove_prefix(kVersionLabel.size());
+  const std::string_view version = header.substr(0, header.find_first_of(", \t\r\n"));
+  if (version == "1") return;
+  throw Error("the trace has format version " + quote(version) +
+              ", and this release reads version 1; upgrade torch_pool");
+}
+
 }  // namespace
 
 Trace parse_trace(std::string_view text) {
+  const std::string_view content = trimmed(text);
+  require_known_version(content);
+  const bool is_cut =
+      content.starts_with(kRecordingHeader) && text.rfind("\n# end") == std::string_view::npos;
+  // Half a line could pass for a whole one, with a shorter number.
+  if (is_cut) text = text.substr(0, text.rfind('\n') + 1);
   Parser parser;
   for (std::size_t number = 1; !text.empty(); ++number) {
     const std::string_view line = text.substr(0, text.find('\n'));
@@ -114,6 +138,7 @@ Trace parse_trace(std::string_view text) {
     }
   }
   Trace trace = parser.finish();
+  trace.is_cut = is_cut;
   if (trace.allocations == 0) throw Error("the trace has no allocations");
   return trace;
 }

@@ -8,6 +8,15 @@
 
 namespace torch_pool {
 
+inline constexpr Bytes kLargestTrace = kGiB;
+inline constexpr Bytes kLongestLine = kMiB;
+inline constexpr std::size_t kMostStreams = 1024;
+
+/// The first line of a recording. Only such a file may end in the middle of a line.
+inline constexpr std::string_view kRecordingHeader = "# torch_pool trace, version 1, recorded";
+/// In the order of `TraceEvent::Kind`.
+inline constexpr std::string_view kEventLetters = "afus";
+
 struct TraceEvent {
   enum class Kind : std::uint8_t { allocate, free, use, step };
 
@@ -23,6 +32,7 @@ struct Trace {
   std::size_t allocations = 0;
   std::uint32_t streams = 1;
   Bytes peak_live = 0;
+  bool is_cut = false;  ///< A recording that stops before its job did.
 };
 
 /// Reads the format of `docs/replay.md`. Throws `Error`, with the line's number and the cause.

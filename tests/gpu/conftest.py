@@ -9,7 +9,13 @@ from benchmarks.device import empty_device
 from torch_pool._extension import missing_cuda
 
 DEFAULTS = {"page_size": "auto", "slack": "0.5%", "max_pending": "off", "budget": "off"}
-DEFAULTS |= {"headroom": "auto", "on_oom": "fail", "oom_timeout": 60}
+DEFAULTS |= {
+    "headroom": "auto",
+    "on_oom": "fail",
+    "oom_timeout": 60,
+    "spill": "off",
+    "pinned": "on",
+}
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -48,6 +48,37 @@ def test_a_neighbour_cannot_take_reserved_memory(neighbour):
     assert torch.cuda.mem_get_info()[0] > 11.8 * GIB
 
 
+def test_a_graph_replays_after_a_neighbour_filled_the_card_during_a_pause(neighbour):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, device="cuda") for _ in range(8)))
+    source, graph = torch.randn(8, 8192, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        model(source)
+        with torch.cuda.graph(graph):
+            output = model(source)
+    graph.replay()
+    expected = output.cpu()
+    output.zero_()
+    free = torch.cuda.mem_get_info()[0]
+    torch_pool.pause()
+    assert neighbour.take_all_but(64 * MIB) > free + 1.9 * GIB
+    with pytest.raises(torch_pool.OutOfMemoryError, match="still paused"):
+        torch_pool.resume()
+    neighbour.kill()
+    neighbour.wait()
+    torch_pool.resume(free_host_memory=True)
+    graph.replay()
+    assert torch.equal(output.cpu(), expected)
+
+
+@pytest.mark.filterwarnings("ignore:torch_pool ran out")
+def test_a_job_spills_past_the_card_itself(neighbour):
+    torch_pool.enable(spill="4GiB")
+    neighbour.take_all_but(2 * GIB)
+    tensors = [gibibytes(0.75).zero_().add_(number) for number in range(4)]
+    assert [tensor[-1].item() for tensor in tensors] == [0, 1, 2, 3]
+    assert GIB <= torch_pool.stats().spilled_bytes < 1.3 * GIB
+
+
 def test_a_job_waits_until_the_neighbour_exits(neighbour):
     torch_pool.enable(on_oom="wait_and_retry")
     guard = torch_pool.guard()

@@ -12,8 +12,8 @@ FLAGS_thread := -O1 -g1 -fsanitize=thread
 FLAGS_cuda := -O0 -DTORCH_POOL_WITH_CUDA -isystem '$(CUDA_INCLUDE)'
 FLAGS := -std=c++20 -Wall -Wextra -pthread -I../../csrc $(FLAGS_$(VARIANT))
 
-vpath %.cpp $(addprefix ../../csrc/,base driver heap pool guard memory share trace)
-LAYERS := $(if $(filter cuda,$(VARIANT)),base driver,base driver heap pool guard memory share trace)
+vpath %.cpp $(addprefix ../../csrc/,base driver heap pool guard memory pinned share trace)
+LAYERS := $(if $(filter cuda,$(VARIANT)),base driver,base driver heap pool guard memory pinned share trace)
 PRODUCT := $(notdir $(foreach layer,$(LAYERS),$(wildcard ../../csrc/$(layer)/*.cpp)))
 ifeq ($(VARIANT),cuda)
 SOURCES := $(PRODUCT) main.cpp conformance_test.cpp

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "driver/cuda_driver.h"
+#include "driver/pinned_buffer.h"
 #include "driver/sim_driver.h"
 #include "harness.h"
 
@@ -53,7 +54,9 @@ struct Bench {
   }
   [[nodiscard]] bool holds(Range range, std::uint8_t value) const {
     std::vector<std::uint8_t> bytes(range.size);
-    driver->read(range.start, bytes);
+    driver->synchronize();
+    driver->copy(Stream{}, from_pointer<Address>(bytes.data()), range);
+    wait_for(*driver, Stream{});
     return std::ranges::count(bytes, value) == std::ssize(bytes);
   }
   /// Queues enough work that a real GPU is still busy when the host goes on.
@@ -174,6 +177,57 @@ TEST(driver_serves_plain_segments) {
   bench.driver->fill(Stream{}, segment, 8);
   EXPECT(bench.holds(segment, 8));
   bench.driver->free_segment(segment.start);
+}
+
+TEST(driver_maps_host_pages_beside_device_pages) {
+  Bench bench;
+  bench.pages.push_back(present(bench.driver->create_host_page(kPage)));
+  bench.map(0, bench.pages[0]);
+  bench.map(1, bench.pages[2]);
+  const Range seam{bench.base + kMiB, kPage};
+  bench.driver->fill(Stream{}, seam, 11);
+  bench.driver->copy(Stream{}, bench.map(2, bench.pages[1]).start, seam);
+  EXPECT(bench.holds(seam, 11) && bench.holds(bench.slot(2), 11));
+  EXPECT_THROWS(DriverError, bench.driver->export_page(bench.pages[2]), kAnyReason);
+}
+
+TEST(driver_copies_through_pinned_memory_in_stream_order) {
+  for (const bool write_combined : {false, true}) {
+    Bench bench;
+    Driver& driver = *bench.driver;
+    const PinnedBuffer pinned(bench.driver, kPage, {.write_combined = write_combined});
+    EXPECT(driver.is_pinned(pinned.range().start + 100));
+    EXPECT(!driver.is_pinned(from_pointer<Address>(&bench)));
+    bench.keep_busy(Stream{}, bench.map(0, bench.pages[0]));
+    driver.fill(Stream{}, bench.slot(0), 12);
+    driver.copy(Stream{}, pinned.range().start, bench.slot(0));
+    driver.copy(Stream{}, bench.map(1, bench.pages[1]).start, pinned.range());
+    EXPECT(bench.holds(bench.slot(1), 12));
+    EXPECT_EQ(*to_pointer<std::uint8_t*>(pinned.range().start), 12);
+  }
+  EXPECT(!open_device()->allocate_pinned(64 * kTiB, {}));
+}
+
+TEST(driver_serves_unified_memory_to_both_sides) {
+  const Bench bench;
+  const Range unified{present(bench.driver->allocate_unified(kPage)), kPage};
+  bench.driver->fill(Stream{}, unified, 13);
+  bench.driver->synchronize();
+  EXPECT_EQ(*to_pointer<std::uint8_t*>(unified.start), 13);
+  bench.driver->free_segment(unified.start);
+}
+
+TEST(driver_reads_back_the_schedule_and_a_streams_options) {
+  const auto driver = open_device();
+  for (const Schedule schedule :
+       {Schedule::spin, Schedule::yield, Schedule::blocking_sync, Schedule::automatic}) {
+    driver->set_schedule(schedule);
+    EXPECT(driver->schedule() == schedule);
+  }
+  const Stream stream = driver->create_stream({-1000, false});
+  const StreamOptions options = driver->options_of(stream);
+  EXPECT(options.priority < 0 && options.priority > -1000 && !options.non_blocking);
+  driver->destroy_stream(stream);
 }
 
 }  // namespace

@@ -250,5 +250,18 @@ TEST(a_pool_lends_its_free_blocks_only_if_asked_to) {
   rig.finish();
 }
 
+TEST(a_failed_query_before_a_capture_begins_does_not_end_its_route) {
+  Rig rig(kGiB);
+  rig.pool.begin_route({1, 0}, [](Stream) { return false; }, kSide);
+  std::thread([&] {
+    rig.device->set_saboteur([](std::string_view) { throw DriverError("injected"); });
+    std::ignore = rig.pool.survey();
+    rig.device->set_saboteur({});
+    std::ignore = rig.pool.survey();
+  }).join();
+  rig.device->begin_capture(kSide);
+  EXPECT(!rig.pool.synchronize() && rig.device->end_capture(kSide));
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

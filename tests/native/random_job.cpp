@@ -32,17 +32,39 @@ Item take_at(std::vector<Item>& items, std::size_t at) {
 
 }  // namespace
 
-RandomJob::RandomJob(Rig& rig, const Options& options)
-    : rig_(rig),
-      device_(*rig.device),
+RandomJob::RandomJob(Pool& pool, SimDriver& device, const Options& options)
+    : pool_(pool),
+      device_(device),
       options_(options),
       random_(options.seed),
       last_owner_((options.number + 1) << 24U),
-      owed_(kStreams) {
+      owed_(kStreams),
+      region_(make_tag("job " + std::to_string(options.number))) {
   while (streams_.size() < kStreams + 1) streams_.push_back(device_.create_stream());
 }
 
 void RandomJob::step() {
+  if (options_.world == nullptr) {
+    take_usual_step();
+    return;
+  }
+  const std::size_t roll = below(2000);
+  if (roll < 4) {
+    const std::scoped_lock alone(*options_.world);
+    roll == 0 ? pause_everything() : call_pool([&] { pool_.unspill(); });
+    return;
+  }
+  const std::shared_lock together(*options_.world);
+  if (roll < 30 && is_paused_) {
+    resume_region();
+  } else if (roll < 7) {
+    pause_region();
+  } else {
+    take_usual_step();
+  }
+}
+
+void RandomJob::take_usual_step() {
   const std::size_t roll = below(100);
   if (roll < 36 && tensors_.size() < kMostTensors) {
     make_tensor();
@@ -64,11 +86,57 @@ void RandomJob::step() {
 }
 
 void RandomJob::finish() {
+  std::shared_lock<std::shared_mutex> together;
+  if (options_.world != nullptr) together = std::shared_lock(*options_.world);
+  for (const Tensor& tensor : std::exchange(paused_, {})) free(tensor.range);
   while (!tensors_.empty()) drop_tensor();
   while (!graphs_.empty()) drop_graph();
   for (const Range& orphan : orphans_) free(orphan);
   owed_.clear();
-  rig_.pool.unreserve(std::exchange(reserved_, 0));
+  pool_.unreserve(std::exchange(reserved_, 0));
+}
+
+void RandomJob::pause_region() {
+  call_pool([&] {
+    pool_.pause(region_, Contents::keep);
+    is_paused_ = true;
+    std::ranges::copy_if(tensors_, std::back_inserter(paused_), &Tensor::in_region);
+    std::erase_if(tensors_, [](const Tensor& tensor) { return tensor.in_region; });
+  });
+}
+
+void RandomJob::resume_region() {
+  if (!paused_.empty() && below(4) == 0) free(take_at(paused_, below(paused_.size())).range);
+  call_pool([&] {
+    try {
+      pool_.resume(region_);
+    } catch (const PauseError& error) {
+      // With nothing in it, it may have been resumed along with everything else.
+      if (!std::string(error.what()).ends_with("is not paused")) throw;
+    }
+    is_paused_ = false;
+    std::ranges::move(std::exchange(paused_, {}), std::back_inserter(tensors_));
+  });
+  if (!is_paused_ && below(2) == 0) pool_.release_stash_buffers();
+}
+
+void RandomJob::pause_everything() {
+  // Another job's region may not fit back beside the rest.
+  if (pool_.stats().paused_bytes.current > 0) return;
+  bool paused = false;
+  call_pool([&] {
+    pool_.pause(nullptr, Contents::keep);
+    paused = true;
+  });
+  if (!paused) return;
+  call_pool([&] {
+    pool_.resume(nullptr);
+    paused = false;
+  });
+  if (!paused) return;
+  device_.set_neighbour(0);
+  pool_.configure([](Settings& settings) { settings = {}; });
+  pool_.resume(nullptr);
 }
 
 Bytes RandomJob::any_size() {
@@ -78,28 +146,30 @@ Bytes RandomJob::any_size() {
 
 template <typename Call>
 void RandomJob::call_pool(const Call& call) {
-  in_pool_ = true;
+  in_pool = true;
   try {
     call();
   } catch (const OutOfMemory& error) {
     EXPECT(error.shortage().requested > 0);
+  } catch (const PauseError&) {
+    EXPECT(options_.world != nullptr);
   } catch (const DriverError& error) {
     EXPECT_EQ(std::string(error.what()), std::string("injected"));
   }
-  in_pool_ = false;
+  in_pool = false;
 }
 
-std::optional<Range> RandomJob::allocate(Stream stream, Backing backing) {
+std::optional<Range> RandomJob::allocate(Stream stream, Backing backing, Tag region) {
   std::optional<Range> range;
-  const Request request{any_size(), {stream}, backing};
-  call_pool([&] { range = rig_.pool.allocate(request).block; });
+  const Request request{any_size(), {stream}, backing, region};
+  call_pool([&] { range = pool_.allocate(request).block; });
   return range;
 }
 
 void RandomJob::free(Range range) {
-  in_pool_ = true;
-  rig_.free(range);
-  in_pool_ = false;
+  in_pool = true;
+  EXPECT(pool_.free(range.start));
+  in_pool = false;
 }
 
 Stream RandomJob::ready(std::size_t stream) {
@@ -126,9 +196,11 @@ void RandomJob::hand_over(const Tensor& tensor, std::size_t to) {
 
 void RandomJob::make_tensor() {
   const std::size_t stream = below(kStreams);
-  const auto range = allocate(streams_[stream], below(20) == 0 ? Backing::plain : Backing::paged);
+  const bool in_region = options_.world != nullptr && !is_paused_ && below(4) == 0;
+  const auto range = allocate(streams_[stream], below(20) == 0 ? Backing::plain : Backing::paged,
+                              in_region ? region_ : nullptr);
   if (!range) return;
-  const Tensor tensor = tensors_.emplace_back(Tensor{*range, stream, ++last_owner_});
+  const Tensor tensor = tensors_.emplace_back(Tensor{*range, stream, ++last_owner_, in_region});
   device_.launch(ready(stream), tensor.range, tensor.owner, [tensor](const SimMemory& memory) {
     for_each_stamp(tensor.range, tensor.owner,
                    [&](Address address, const Stamp& stamp) { memory.store(address, stamp); });
@@ -147,7 +219,7 @@ void RandomJob::share_with_record_stream() {
   const Tensor& tensor = tensors_[below(tensors_.size())];
   const std::size_t to = below(kStreams);
   hand_over(tensor, to);
-  call_pool([&] { EXPECT(rig_.pool.record_stream(tensor.range.start, device_, streams_[to])); });
+  call_pool([&] { EXPECT(pool_.record_stream(tensor.range.start, device_, streams_[to])); });
 }
 
 // As many prefetchers do: the owning stream waits for the user only before its own next kernel.
@@ -165,9 +237,9 @@ void RandomJob::capture_graph() {
   ++last_owner_;
   Graph graph{{last_owner_, 0}, last_owner_, {}, {}};
   const Stream stream = streams_.back();
-  in_pool_ = true;
-  Capture capture(rig_, graph.id, {stream});
-  in_pool_ = false;
+  in_pool = true;
+  Capture capture(pool_, device_, graph.id, {stream});
+  in_pool = false;
   for (std::size_t left = below(8); left > 0; --left) {
     if (const auto range = allocate(stream, Backing::paged)) {
       graph.touched.push_back(*range);
@@ -192,15 +264,15 @@ void RandomJob::replay_graph() {
 
 void RandomJob::drop_graph() {
   Graph graph = take_at(graphs_, below(graphs_.size()));
-  rig_.pool.release_pool(graph.id);
+  pool_.release_pool(graph.id);
   for (const Range& orphan : std::exchange(orphans_, std::move(graph.outputs))) free(orphan);
 }
 
 void RandomJob::change_reservation() {
-  rig_.pool.unreserve(std::exchange(reserved_, 0));
+  pool_.unreserve(std::exchange(reserved_, 0));
   const Bytes size = below(device_.traits().capacity / 8);
   call_pool([&] {
-    rig_.pool.reserve(size);
+    pool_.reserve(size);
     reserved_ = size;
   });
 }
@@ -217,8 +289,9 @@ void RandomJob::change_settings() {
       .fences = below(8) != 0,
       .budget = now_and_then(Quantity{(capacity / 2) + below(capacity)}),
       .headroom = Quantity{below(capacity / 3)},
+      .spill = options_.world != nullptr ? std::optional(Quantity{below(capacity)}) : std::nullopt,
   };
-  call_pool([&] { rig_.pool.configure([&](Settings& settings) { settings = chosen; }); });
+  call_pool([&] { pool_.configure([&](Settings& settings) { settings = chosen; }); });
 }
 
 void RandomJob::change_circumstances() {
@@ -234,11 +307,11 @@ void RandomJob::change_circumstances() {
       change_settings();
       break;
     case 3:
-      call_pool([&] { std::ignore = rig_.pool.survey(); });
-      call_pool([&] { rig_.pool.repay_headroom(); });
+      call_pool([&] { std::ignore = pool_.survey(); });
+      call_pool([&] { pool_.repay_headroom(); });
       break;
     default:
-      call_pool([&] { rig_.pool.trim({streams_[0]}); });
+      call_pool([&] { pool_.trim({streams_[0]}); });
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <random>
+#include <shared_mutex>
 #include <vector>
 
 #include "rig.h"
@@ -16,22 +17,27 @@ class RandomJob {
     std::uint64_t seed = 0;
     std::uint64_t number = 0;  ///< Keeps the streams, owners and pools of jobs apart.
     bool captures = true;
+    /// Null unless it also spills and pauses. Jobs on one pool share it, and hold it alone for what
+    /// no other thread may run beside.
+    std::shared_mutex* world = nullptr;
   };
 
-  RandomJob(Rig& rig, const Options& options);
+  RandomJob(Pool& pool, SimDriver& device, const Options& options);
+  RandomJob(Rig& rig, const Options& options) : RandomJob(rig.pool, *rig.device, options) {}
 
   void step();
   /// Frees its tensors and releases its graphs.
   void finish();
 
-  /// True while the pool is being called, which is when a saboteur may strike.
-  [[nodiscard]] bool is_in_pool() const { return in_pool_; }
+  /// True while this thread is calling the pool, which is when a saboteur may strike.
+  static inline thread_local bool in_pool = false;
 
  private:
   struct Tensor {
     Range range;
     std::size_t stream = 0;
     std::uint64_t owner = 0;
+    bool in_region = false;
   };
   struct Graph {
     PoolId id;
@@ -45,7 +51,7 @@ class RandomJob {
   /// Calls the pool, which may run out of memory or meet a failing driver.
   template <typename Call>
   void call_pool(const Call& call);
-  [[nodiscard]] std::optional<Range> allocate(Stream stream, Backing backing);
+  [[nodiscard]] std::optional<Range> allocate(Stream stream, Backing backing, Tag region = nullptr);
   void free(Range range);
 
   /// The stream, after the wait that it owes.
@@ -53,6 +59,7 @@ class RandomJob {
   void check_on(std::size_t stream, const Tensor& tensor);
   void hand_over(const Tensor& tensor, std::size_t to);
 
+  void take_usual_step();
   void make_tensor();
   void drop_tensor();
   void share_with_record_stream();
@@ -63,8 +70,11 @@ class RandomJob {
   void change_reservation();
   void change_settings();
   void change_circumstances();
+  void pause_region();
+  void resume_region();
+  void pause_everything();
 
-  Rig& rig_;
+  Pool& pool_;
   SimDriver& device_;
   Options options_;
   std::mt19937_64 random_;
@@ -75,7 +85,9 @@ class RandomJob {
   std::vector<Graph> graphs_;
   std::vector<Range> orphans_;  ///< Outputs that outlive their graphs.
   Bytes reserved_ = 0;
-  bool in_pool_ = false;
+  Tag region_;
+  bool is_paused_ = false;
+  std::vector<Tensor> paused_;
 };
 
 }  // namespace torch_pool::testing

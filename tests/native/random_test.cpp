@@ -27,7 +27,7 @@ Activity run_job(std::uint64_t seed, int steps, const std::function<bool()>& fai
   Rig rig(traits_for(seed));
   RandomJob job(rig, {seed});
   rig.device->set_saboteur([&](std::string_view) {
-    if (job.is_in_pool() && fails()) throw DriverError("injected");
+    if (RandomJob::in_pool && fails()) throw DriverError("injected");
   });
   try {
     for (int step = 0; step < steps; ++step) {

@@ -18,6 +18,15 @@ inline DeviceTraits device_of(Bytes capacity) {
   return {.capacity = capacity, .address_budget = 64 * capacity};
 }
 
+/// Waits for the device, and reads one byte.
+inline std::uint8_t byte_on(Driver& device, Address address) {
+  std::uint8_t byte = 0;
+  device.synchronize();
+  device.copy(kMain, from_pointer<Address>(&byte), {address, 1});
+  device.synchronize();
+  return byte;
+}
+
 /// A pool on a simulated device whose streams lag.
 struct Rig {
   explicit Rig(const DeviceTraits& traits, const Settings& settings = {},
@@ -36,6 +45,19 @@ struct Rig {
     device->launch(stream, block, ++last_owner);
     last_stream = stream;
     return block;
+  }
+  /// Allocates, and queues a kernel that writes `value` into each of the block's pages.
+  Range stamp(Bytes size, std::uint8_t value, Tag region = nullptr) {
+    const Range block = pool.allocate({size, {kMain}, Backing::paged, region}).block;
+    for (Bytes at = 0; at < size; at += 2 * kMiB) device->fill(kMain, {block.start + at, 1}, value);
+    device->fill(kMain, {block.start + (block.size - 1), 1}, value);
+    return block;
+  }
+  [[nodiscard]] bool holds(Range block, std::uint8_t value) const {
+    for (Bytes at = 0; at < block.size; at += 2 * kMiB) {
+      if (byte_on(*device, block.start + at) != value) return false;
+    }
+    return byte_on(*device, block.start + (block.size - 1)) == value;
   }
   Range allocate(Bytes size, Stream stream = kMain, Backing backing = Backing::paged) {
     return pool.allocate({size, {stream}, backing}).block;
@@ -81,6 +103,8 @@ struct Rig {
     pool.check_invariants();
     EXPECT_EQ(held(), 0);
     EXPECT_EQ(device->used(), 0);
+    pool.release_stash_buffers();
+    EXPECT_EQ(device->used_on_host(), 0);
     pool.configure([](Settings& settings) { settings = {}; });
     device->set_neighbour(0);
     free(allocate(round_down(device->traits().capacity, 2 * kMiB)));
@@ -95,15 +119,38 @@ struct Rig {
   Stream last_stream{};
 };
 
+/// Runs `scenario` once for each driver call that `step` makes in it, with that call failing.
+/// The scenario gets a function that runs a step and says whether it got through.
+template <typename Scenario>
+void fail_each_call(Bytes capacity, const Settings& settings, const Scenario& scenario) {
+  int calls = 1;
+  for (int doomed = 0; calls >= doomed; ++doomed) {
+    Rig rig(capacity, settings);
+    scenario(rig, [&](const auto& step) {
+      calls = 0;
+      rig.device->set_saboteur([&](std::string_view) {
+        if (calls++ == doomed) throw DriverError("injected");
+      });
+      const bool passed = attempt(step);
+      rig.device->set_saboteur({});
+      rig.pool.check_invariants();
+      return passed;
+    });
+    rig.finish();
+  }
+  EXPECT(calls > 3);
+}
+
 /// A capture as PyTorch makes one: the route opens first, and its filter takes capturing streams.
 class Capture {
  public:
-  Capture(Pool& pool, SimDriver& device, const PoolId& id, std::vector<Stream> streams)
+  Capture(Pool& pool, SimDriver& device, const PoolId& id, std::vector<Stream> streams,
+          Tag region = nullptr)
       : pool_(pool), device_(device), id_(id), streams_(std::move(streams)) {
     auto filter = [active = active_, streams = streams_](Stream stream) {
       return *active && std::ranges::count(streams, stream) > 0;
     };
-    pool.begin_route(id, filter, streams_.front());
+    pool.begin_route(id, filter, streams_.front(), region);
     for (const Stream stream : streams_) device.begin_capture(stream);
     *active_ = true;
   }

@@ -29,12 +29,6 @@ struct Pair {
       std::make_unique<ShareServer>([this](int) { return &sender.pool; });
 };
 
-std::uint8_t byte_at(Rig& rig, Address address) {
-  std::array<std::uint8_t, 1> byte{};
-  rig.device->read(address, byte);
-  return byte[0];
-}
-
 TEST(a_receiver_maps_only_the_pages_of_the_block) {
   Pair pair;
   pair.sender.use(21 * kMiB);
@@ -48,10 +42,10 @@ TEST(a_receiver_maps_only_the_pages_of_the_block) {
   EXPECT_EQ(pair.receiver.device->resources(), 2 * 151 + 1);
 
   const Address there = from_pointer<Address>(base.get()) + sent.offset;
-  EXPECT_EQ(byte_at(pair.receiver, there + (block.size - 1)), 7);
+  EXPECT_EQ(byte_on(*pair.receiver.device, there + (block.size - 1)), 7);
   pair.receiver.device->fill(kMain, {there, 1}, 9);
   base.reset();
-  EXPECT_EQ(byte_at(pair.sender, block.start), 9);
+  EXPECT_EQ(byte_on(*pair.sender.device, block.start), 9);
   EXPECT_EQ(pair.receiver.device->resources(), 0);
 }
 

@@ -56,9 +56,7 @@ TEST(simulation_holds_more_mappings_than_the_kernel_allows) {
   constexpr Bytes kSlots = 70000;
   Aliased page(kSlots);
   page.device.fill(kMain, {page.slot(kSlots - 1).start, 1}, 42);
-  std::array<std::uint8_t, 1> byte{};
-  page.device.read(page.base, byte);
-  EXPECT_EQ(byte[0], 42);
+  EXPECT_EQ(byte_on(page.device, page.base), 42);
 }
 
 }  // namespace

@@ -1,0 +1,111 @@
+"""Keeps the latest results, and writes the docs' tables, their plot and the README's from them."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+from benchmarks.tables import Table
+from benchmarks.workers import CACHING, EXPANDABLE, POOL
+from torch_pool._plot import new_figure
+from torch_pool._terminal import markdown_table
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks/results.json"
+PAGES = (ROOT / "docs/benchmarks.md", ROOT / "README.md")
+
+_SLOT = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_COLOURS = ("#999999", "#e69f00", "#cc79a7", "#009e73")
+
+# The words, then the table, its row (the first, if None) and the format of a figure.
+_HEADLINES = [
+    ("Memory held over memory used, on seven real traces: mean", "held", "mean", "{:.3f}"),
+    ("The same, worst", "held", "worst", "{:.3f}"),
+    ("Largest batch that trains in 16 GiB", "batch", None, "{:.0f}"),
+    ("One allocation or free that hits", "hit", "median", "{:.0f} ns"),
+    ("7 GiB from scattered memory at the limit, GPU busy", "scenarios", None, "{:,.0f} ms"),
+    ("Step time, in short runs where the pool still grows", "step_all", "geometric mean", "{:.3f}"),
+]
+
+
+def load() -> dict[str, Table]:
+    stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    return {key: Table(**fields) for key, fields in stored.items()}
+
+
+def store(key: str, table: Table) -> None:
+    """One line for each table, with six digits of each figure."""
+    lines = []
+    for name, each in (load() | {key: table}).items():
+        text = json.dumps(dataclasses.asdict(each))
+        rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.6g}"))
+        lines.append(f"{json.dumps(name)}: {json.dumps(rounded)}")
+    RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def filled_in(page: str, tables: dict[str, Table]) -> str:
+    def content(key: str) -> str:
+        if key == "headline":
+            return _headline(tables)
+        if key == "machines":
+            return _machines(tables)
+        return f"{tables[key].title}:\n\n{tables[key].markdown()}"
+
+    return _SLOT.sub(lambda slot: f"{slot[1]}{content(slot[2])}\n{slot[3]}", page)
+
+
+def write_docs() -> None:
+    tables = load()
+    for page in PAGES:
+        page.write_text(filled_in(page.read_text(), tables))
+    _plot(tables, ROOT / "docs/benchmarks.png")
+
+
+def _machines(tables: dict[str, Table]) -> str:
+    usual, *others = sorted(
+        {table.machine for table in tables.values()},
+        key=lambda machine: (-sum(table.machine == machine for table in tables.values()), machine),
+    )
+    exceptions = (
+        f"`{'`, `'.join(key for key, table in tables.items() if table.machine == other)}`: {other}."
+        for other in others
+    )
+    return "\n".join([f"Measured on {usual}.", *exceptions])
+
+
+def _headline(tables: dict[str, Table]) -> str:
+    def cell(table: Table, row: str | None, column: str, form: str) -> str:
+        if column not in table.columns:
+            return "1"  # The others are over the caching allocator's.
+        value = table.median(row or next(iter(table.rows)), column)
+        return "out of memory" if value is None else form.format(value)
+
+    rows = [
+        [words, *(cell(tables[key], row, name, form) for name in (CACHING, EXPANDABLE, POOL))]
+        for words, key, row, form in _HEADLINES
+    ]
+    return markdown_table(["", "Stock allocator", f"`{EXPANDABLE}`", POOL], rows)
+
+
+def _plot(tables: dict[str, Table], output: Path) -> None:
+    figure = new_figure(5)
+    panels = [tables[key] for key in ("held", "hit", "capped")]
+    for axes, table in zip(figure.subplots(1, 3), panels, strict=True):
+        height = 0.8 / len(table.columns)
+        for at, column in enumerate(table.columns):
+            values = [table.median(row, column) for row in table.rows]
+            places = [number + at * height for number in range(len(values))]
+            colour = "#0072b2" if column == POOL else _COLOURS[at]
+            bars = axes.barh(places, [v or 0 for v in values], height, color=colour, label=column)
+            texts = ["out of memory" if v is None else f"{v:,.{table.digits}f}" for v in values]
+            axes.bar_label(bars, texts, fontsize=6, padding=2)
+        axes.set_yticks([n + 0.4 - height / 2 for n in range(len(table.rows))], list(table.rows))
+        axes.set_title(
+            table.title.replace(" an allocation or free that hits", " a hit"), fontsize=10
+        )
+        axes.margins(x=0.15, y=0.01)
+        axes.invert_yaxis()
+        axes.tick_params(labelsize=8)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    figure.savefig(output)

@@ -1,0 +1,52 @@
+#include "driver/cuda_pinned.h"
+
+#include <sys/mman.h>
+
+namespace torch_pool {
+
+static_assert(CU_MEMHOSTALLOC_PORTABLE == CU_MEMHOSTREGISTER_PORTABLE &&
+              CU_MEMHOSTALLOC_DEVICEMAP == CU_MEMHOSTREGISTER_DEVICEMAP);
+
+std::optional<Address> CudaPinner::allocate(Bytes size, PinOptions options) {
+  // Faulting in more than there is would wake the kernel's killer. Asking costs as much as a MiB.
+  if (size >= 32 * kMiB && size > read_host_memory().free) return std::nullopt;
+  unsigned flags = options.portable ? CU_MEMHOSTALLOC_PORTABLE : 0;
+  flags |= options.mapped ? CU_MEMHOSTALLOC_DEVICEMAP : 0;
+  if (options.write_combined) {
+    flags |= CU_MEMHOSTALLOC_WRITECOMBINED;
+  } else if (const auto start = registers_ ? map_and_register(size, flags) : std::nullopt) {
+    return start;
+  }
+  void* start = nullptr;
+  const CUresult result = api_.cuMemHostAlloc(&start, size, flags);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
+  api_.check(result, "cuMemHostAlloc");
+  return from_pointer<Address>(start);
+}
+
+std::optional<Address> CudaPinner::map_and_register(Bytes size, unsigned flags) {
+  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) return std::nullopt;
+  madvise(start, size, MADV_HUGEPAGE);
+  touch_pages({from_pointer<Address>(start), size});
+  if (api_.cuMemHostRegister(start, size, flags) != CUDA_SUCCESS) {
+    munmap(start, size);
+    return std::nullopt;
+  }
+  const std::scoped_lock lock(mutex_);
+  return *registered_.insert(from_pointer<Address>(start)).first;
+}
+
+void CudaPinner::free(Range range) {
+  void* start = to_pointer(range.start);
+  const std::scoped_lock lock(mutex_);
+  if (!registered_.contains(range.start)) {
+    api_.check(api_.cuMemFreeHost(start), "cuMemFreeHost");
+    return;
+  }
+  api_.check(api_.cuMemHostUnregister(start), "cuMemHostUnregister");
+  registered_.erase(range.start);
+  munmap(start, range.size);
+}
+
+}  // namespace torch_pool

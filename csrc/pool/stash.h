@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "driver/pinned_buffer.h"
+
+namespace torch_pool {
+
+struct Area;
+
+/// Bytes of a paused space, and where on the host they are kept.
+struct Saved {
+  Range range;
+  Address copy{};
+  std::shared_ptr<PinnedBuffer> buffer;
+};
+
+/// What a paused space needs in order to resume. Its heap still counts these pages as backed.
+struct Stash {
+  struct Page {
+    Bytes size = 0;
+    const Area* area = nullptr;
+  };
+
+  std::map<Address, Page> pages;  ///< Those that went back to the device.
+  Bytes size = 0;                 ///< Of those pages.
+  std::vector<Saved> saved;       ///< By address.
+  Bytes floor_lent = 0;           ///< The part of the reservations that the pages stand for.
+
+  /// Queues a copy back of whatever was saved from `range`.
+  void copy_back(Driver& driver, Stream stream, Range range) const;
+};
+
+/// The pinned memory that pauses copy into. It is kept between them, because pinning is far slower
+/// than copying. Not thread-safe.
+class StashBuffers {
+ public:
+  static constexpr Bytes kBufferSize = 64 * kMiB;
+
+  explicit StashBuffers(std::shared_ptr<Driver> driver) : driver_(std::move(driver)) {}
+
+  /// Finds room for each list of ranges. Throws `Exhausted` if the host has too little.
+  [[nodiscard]] std::vector<std::vector<Saved>> assign(std::span<const std::vector<Range>> lists);
+  /// Unpins the buffers that hold nothing.
+  void release_unused();
+  [[nodiscard]] Bytes size() const { return buffers_.size() * kBufferSize; }
+
+ private:
+  [[nodiscard]] std::vector<std::shared_ptr<PinnedBuffer>> unused_buffers_for(Bytes size);
+
+  std::shared_ptr<Driver> driver_;
+  std::vector<std::shared_ptr<PinnedBuffer>> buffers_;
+};
+
+}  // namespace torch_pool

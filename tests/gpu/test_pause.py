@@ -1,0 +1,78 @@
+import sys
+
+import pytest
+import torch
+from gpu_support import keep_busy, mebibytes
+from support import MIB, ROOT, python, run
+
+import torch_pool
+
+
+@pytest.fixture(autouse=True)
+def _no_host_memory_left():
+    yield
+    with torch_pool.region("clean up"):
+        torch_pool.pause("clean up")
+    torch_pool.resume(free_host_memory=True)
+
+
+def test_the_example():
+    output = run(sys.executable, ROOT / "examples/pause.py").stdout
+    assert "another process's turn: 0 MiB" in output
+    assert output.endswith("same answer: True\n")
+
+
+def test_a_pause_waits_for_queued_work_and_keeps_every_size():
+    sizes = [1, 777, MIB, 3 * MIB + 1, 70 * MIB]
+    tensors = [torch.randint(100, (size,), device="cuda") for size in sizes]
+    expected = [tensor.cpu() + 1 for tensor in tensors]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        keep_busy(0.3)
+        torch._foreach_add_(tensors, 1)
+    for _ in range(2):
+        torch_pool.pause()
+        assert torch.cuda.memory_reserved() == 0
+        with pytest.raises(RuntimeError, match="cannot allocate while the pool is paused"):
+            mebibytes(1)
+        torch_pool.resume()
+    assert all(torch.equal(a.cpu(), b) for a, b in zip(tensors, expected, strict=True))
+
+
+def test_a_graph_captured_in_a_region_pauses_with_it():
+    source, graph = torch.ones(16 * MIB, device="cuda"), torch.cuda.CUDAGraph()
+    with torch_pool.region("graph"), torch.cuda.graph(graph):
+        total = (source * 2).sum()
+        with pytest.raises(torch_pool.PauseError, match="graph capture"):
+            torch_pool.pause()
+    assert torch_pool.pause("graph", keep=False) >= 64 * MIB
+    source.fill_(4)
+    torch_pool.resume("graph")
+    graph.replay()
+    assert total.item() == 128 * MIB
+
+
+def test_plain_memory_stays_and_a_warning_says_so():
+    with torch_pool.plain_memory():
+        plain = mebibytes(32, 1)
+    with pytest.warns(UserWarning, match="32.00 MiB stays on GPU 0"):
+        torch_pool.pause()
+    torch_pool.resume()
+    assert plain.all()
+
+
+def test_compiled_outputs_survive_and_a_shared_tensor_refuses():
+    code = """
+    import pytest, torch, torch_pool
+    torch_pool.enable()
+    step = torch.compile(lambda x: x * 2 + 1, backend="cudagraphs")
+    source = torch.ones(1 << 20, device="cuda")
+    with torch.no_grad():
+        for _ in range(4):
+            output = step(source)
+        torch_pool.pause(), torch_pool.resume()
+        print(output.mean().item(), step(source + 1).mean().item())
+    source.untyped_storage()._share_cuda_()
+    with pytest.raises(torch_pool.PauseError, match="sent to another process"):
+        torch_pool.pause()
+    """
+    assert python(code).stdout == "3.0 5.0\n"
