@@ -3,6 +3,7 @@ import sys
 import pytest
 from support import ROOT, run
 
+from benchmarks import publish
 from benchmarks.tables import spread
 from torch_pool._traces import SHIPPED
 
@@ -21,6 +22,13 @@ def test_the_gpu_tests_fail_without_a_gpu():
     result = run(*command, env=NO_GPU, cwd=ROOT, check=False)
     assert result.returncode != 0
     assert "these tests need a GPU" in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
+def test_the_docs_show_the_stored_results(page):
+    text = page.read_text()
+    assert "<!-- end -->" in text
+    assert publish.filled_in(text, publish.load()) == text
 
 
 def test_a_result_shows_its_spread():

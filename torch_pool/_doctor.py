@@ -103,6 +103,7 @@ _ABILITIES = {
         "sharing",
         "create tensors for other processes inside `with torch_pool.plain_memory():`",
     ),
+    "host_pages": ("spilling", "the spill setting has no effect; update the driver"),
 }
 
 

@@ -64,7 +64,7 @@ def _read(name: str) -> bytes:
         with (Path(name) if Path(name).exists() else SHIPPED[name]).open("rb") as file:
             # Twice through, so that a file that is refused costs no memory.
             source = file if file.seekable() else io.BytesIO(file.read(native().LARGEST_TRACE + 1))
-            decompress = _DECOMPRESSORS.get(source.read(2), lambda plain: plain)
+            decompress = _DECOMPRESSORS.get(source.read(2), _unchanged)
             source.seek(0)
             size = _measure(decompress(source))
             source.seek(0)
@@ -72,6 +72,10 @@ def _read(name: str) -> bytes:
             return data
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise ValueError(f"cannot be read: {error}") from error
+
+
+def _unchanged(file: Any) -> Any:
+    return file
 
 
 def _measure(content: Any) -> int:

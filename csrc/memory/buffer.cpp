@@ -36,7 +36,8 @@ class DriverBuffer final : public Buffer {
 
 void Buffer::prepare_for(Stream stream) {
   require_own_process();
-  if (kind_ == MemoryKind::device) guard_->pool().require_present(range_.start);
+  if (kind_ != MemoryKind::device) return;
+  guard_->pool().require_present(range_.start);
   const std::scoped_lock lock(mutex_);
   if (stream == stream_ || std::ranges::count(prepared_, stream) > 0) return;
   // A capture begins on an idle device, and may not wait for anything outside itself.

@@ -33,7 +33,7 @@ class Buffer {
   /// The stream that it was allocated for.
   [[nodiscard]] Stream stream() const { return stream_; }
 
-  /// Call before queueing work on `stream`. The memory's last user may still be running on the
+  /// Call before queueing work on `stream`. Device memory's last user may still be running on the
   /// buffer's own stream, so the first call for any other makes that one wait.
   void prepare_for(Stream stream);
   /// As `record_stream`: the memory is not reused until `stream` has finished with it.

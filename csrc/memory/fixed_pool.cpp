@@ -30,10 +30,10 @@ FixedPool::FixedPool(std::shared_ptr<Buffer> slab) : slab_(std::move(slab)) {
   heap_.add_segment(slab_->range(), Stream{});
 }
 
-// A host slab waits for the whole device anyway.
+// The slab goes back in the order of its own stream. A host slab waits for the whole device anyway.
 FixedPool::~FixedPool() {
   if (in_forked_child() || slab_->kind() != MemoryKind::device) return;
-  for (const Freed& freed : freed_) slab_->note_use(freed.stream);
+  attempt([&] { insist([&] { order_after({freed_.begin(), freed_.end()}, slab_->stream()); }); });
 }
 
 std::shared_ptr<Buffer> FixedPool::allocate(Bytes size, Stream stream) {
@@ -66,8 +66,8 @@ std::shared_ptr<Buffer> FixedPool::allocate(Bytes size, Stream stream) {
 }
 
 std::vector<FixedPool::Freed> FixedPool::earlier_users_of(Range range) {
-  if (slab_->guard()->pool().is_capturing()) return {};
-  while (!freed_.empty() && freed_.front().event->has_passed()) freed_.pop_front();
+  const bool may_query = !slab_->guard()->pool().is_capturing();
+  while (may_query && !freed_.empty() && freed_.front().event->has_passed()) freed_.pop_front();
   std::vector<Freed> found;
   std::ranges::copy_if(freed_, std::back_inserter(found),
                        [&](const Freed& freed) { return freed.range.overlaps(range); });

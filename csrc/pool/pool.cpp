@@ -1,4 +1,6 @@
 // The paths that a steady state takes: no driver call, no `malloc`, no clock.
+//
+// `allocate` and `free` are flattened, so whatever they call off that path is marked `noinline`.
 
 #include "pool/pool.h"
 
@@ -37,7 +39,7 @@ inline Area& Pool::area_for(const Request& request, Bytes size) {
   return space->area(backing, size_class_of(size));
 }
 
-Receipt Pool::allocate(const Request& request) {
+[[gnu::flatten]] Receipt Pool::allocate(const Request& request) {
   Lock lock(mutex_);
   if (request.size > traits_.address_budget) [[unlikely]] {
     fail(request.size, request.caller);
@@ -94,7 +96,7 @@ Receipt Pool::hand_out(Block& block, Bytes requested, const Origin* origin) {
   return {block.range(), stats_.live_bytes.all.current, stats_.held_bytes.all.current};
 }
 
-std::optional<Receipt> Pool::free(Address address, const Origin* origin) {
+[[gnu::flatten]] std::optional<Receipt> Pool::free(Address address, const Origin* origin) {
   const Lock lock(mutex_);
   Block* block = live_.extract(address);
   if (block == nullptr) return std::nullopt;

@@ -262,11 +262,11 @@ class Pool {
   [[nodiscard]] Area& area_for(const Request& request, Bytes size);
   Receipt hand_out(Block& block, Bytes requested, const Origin* origin);
   void retire(Block& block, const Origin* origin);
-  void retire_with_notes(Block& block, const Origin* origin);
+  [[gnu::noinline]] void retire_with_notes(Block& block, const Origin* origin);
   void make_free(Block& block);
   void finish_pending(Block& block);
-  void log(Action action, const Block& block, const Origin* origin);
-  void log(Action action, Range range, const Area& area, const Caller& caller);
+  [[gnu::noinline]] void log(Action action, const Block& block, const Origin* origin);
+  [[gnu::noinline]] void log(Action action, Range range, const Area& area, const Caller& caller);
   void note_use(Block& block, Driver& device, Stream stream);
   void add_held(const Area& area, Bytes size, Place place = Place::device);
   void remove_held(const Area& area, Bytes size, Place place = Place::device);
@@ -275,8 +275,8 @@ class Pool {
   [[nodiscard]] Block* live_block_around(Address address) const;
 
   // Misses, and what to do at the limit: pool_miss.cpp
-  [[nodiscard]] Receipt allocate_on_miss(Lock& lock, Area& area, Bytes size,
-                                         const Request& request);
+  [[nodiscard, gnu::noinline]] Receipt allocate_on_miss(Lock& lock, Area& area, Bytes size,
+                                                        const Request& request);
   [[nodiscard]] Block& serve_miss(Miss& miss);
   void collect_shared(Lock& lock) const;
   void warn(Lock& lock, const std::string& message) const;
@@ -291,7 +291,7 @@ class Pool {
   [[nodiscard]] bool could_use_fence(const Miss& miss) const;
   bool wait_for_oldest_pending(const Miss& miss, Need need);
   [[nodiscard]] Reach reach_of(const Miss& miss) const;
-  [[noreturn]] void fail(Bytes size, const Caller& caller, bool may_spill = false);
+  [[noreturn, gnu::noinline]] void fail(Bytes size, const Caller& caller, bool may_spill = false);
 
   // pool_limits.cpp
   void apply(const Settings& settings);
@@ -305,7 +305,7 @@ class Pool {
   [[nodiscard]] Bytes room_under_limit() const;
   [[nodiscard]] Bytes room_for(const Miss& miss, Bytes wanted);
   void note_growth(const Miss& miss, Bytes size);
-  void start_repaying(Stream stream);
+  [[gnu::noinline]] void start_repaying(Stream stream);
   void release_owed_pages();
 
   // Getting memory: pool_growth.cpp
@@ -346,13 +346,13 @@ class Pool {
   void announce_spill(Lock& lock, Address block);
   [[nodiscard]] Bytes idle_host_bytes() const;
   void sample_spilled();
-  void note_spilled_free(Stream stream);
+  [[gnu::noinline]] void note_spilled_free(Stream stream);
   void release_host_pages(const Caller& caller);
   [[nodiscard]] bool move_to_device(const Miss& miss, Range home);
 
   // pool_pause.cpp
-  static void require_running(const Space& space);
-  [[nodiscard]] Space& region(Tag tag);
+  [[gnu::noinline]] static void require_running(const Space& space);
+  [[nodiscard, gnu::noinline]] Space& region(Tag tag);
   [[nodiscard]] std::vector<Space*> spaces_of(Tag tag, bool paused);
   void quiesce(Lock& lock, Stream asking, const std::string& verb);
   [[nodiscard]] Stream copy_stream() const { return copy_stream_.value_or(Stream{}); }

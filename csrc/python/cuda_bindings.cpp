@@ -60,9 +60,15 @@ py::dict examine(int device) {
   }
   const bool fences =
       attempt([&] { Event(pool.driver(), pool.driver().record_fence()).host_wait(); });
+  bool host_pages = false;
+  attempt([&] {
+    const std::optional<PageHandle> page = pool.driver().create_host_page(traits.granularity);
+    if (page) pool.driver().release_page(*page);
+    host_pages = page.has_value();
+  });
   return py::dict("capacity"_a = traits.capacity, "granularity"_a = traits.granularity,
                   "virtual_memory"_a = trouble.empty(), "fences"_a = fences,
-                  "exports_pages"_a = exports);
+                  "exports_pages"_a = exports, "host_pages"_a = host_pages);
 }
 
 }  // namespace

@@ -92,6 +92,7 @@ def test_the_doctor_finds_a_healthy_gpu():
     report = run(sys.executable, "-m", "torch_pool", "doctor").stdout
     assert re.search(r"ok +virtual memory +works", report)
     assert re.search(r"ok +sharing +works", report)
+    assert re.search(r"ok +spilling +works", report)
 
 
 def test_a_trace_replays_on_the_gpu():

@@ -1,6 +1,7 @@
 """Mixes every feature, and checks every tensor: `stress.py SECONDS [SEED]`."""
 
 import contextlib
+import gc
 import random
 import sys
 import time
@@ -124,6 +125,7 @@ def main():
 
 
 wrong, checks = main()
+gc.collect()  # A caught error leaves cycles that hold its frames, and so their tensors.
 torch.cuda.empty_cache()
 stats = torch_pool.stats()
 print(f"{wrong} wrong of {checks} checked; {stats.held_bytes} bytes held at the end")
