@@ -134,7 +134,8 @@ PauseReport Pool::pause(Tag tag, Contents contents, const Caller& caller) {
     report.unmovable += space.plain.used;
     forget_idle_pages(space, caller);
   }
-  if (tag == nullptr) release_segments(lock, caller, kMainPool, Need::essential);
+  // The pause has happened, so an error from here on would tell the caller a lie.
+  if (tag == nullptr) attempt([&] { release_segments(lock, caller, kMainPool, Need::essential); });
   return report;
 }
 

@@ -135,6 +135,7 @@ TEST(pausing_and_resuming_survive_each_driver_call_failing) {
     fail_each_call(kGiB, {}, [&](Rig& rig, const auto& with_failure) {
       const Range large = rig.stamp(66 * kMiB, 1);
       const Range tagged = rig.stamp(3 * kMiB, 2, make_tag("cache"));
+      rig.free(rig.use(20 * kMiB, kMain, Backing::plain));
       const auto pause = [&] { rig.pool.pause(nullptr, Contents::keep); };
       const auto resume = [&] { rig.pool.resume(nullptr); };
       if (in_resume) pause();
