@@ -64,7 +64,7 @@ def _read(name: str) -> bytes:
         with (Path(name) if Path(name).exists() else SHIPPED[name]).open("rb") as file:
             # Twice through, so that a file that is refused costs no memory.
             source = file if file.seekable() else io.BytesIO(file.read(native().LARGEST_TRACE + 1))
-            decompress = _DECOMPRESSORS.get(source.read(2), _unchanged)
+            decompress: Callable[..., Any] = _DECOMPRESSORS.get(source.read(2), _unchanged)
             source.seek(0)
             size = _measure(decompress(source))
             source.seek(0)

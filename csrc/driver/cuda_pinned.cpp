@@ -3,18 +3,26 @@
 #include <sys/mman.h>
 
 namespace torch_pool {
+namespace {
+
+/// Below this, starting threads and reading the host's figures cost what registering would save.
+constexpr Bytes kLargeBuffer = 16 * kMiB;
+
+}  // namespace
 
 static_assert(CU_MEMHOSTALLOC_PORTABLE == CU_MEMHOSTREGISTER_PORTABLE &&
               CU_MEMHOSTALLOC_DEVICEMAP == CU_MEMHOSTREGISTER_DEVICEMAP);
 
 std::optional<Address> CudaPinner::allocate(Bytes size, PinOptions options) {
-  // Faulting in more than there is would wake the kernel's killer. Asking costs as much as a MiB.
-  if (size >= 32 * kMiB && size > read_host_memory().free) return std::nullopt;
+  const bool is_large = size >= kLargeBuffer;
+  // Faulting in more than there is would wake the kernel's killer.
+  if (is_large && size > read_host_memory().free) return std::nullopt;
   unsigned flags = options.portable ? CU_MEMHOSTALLOC_PORTABLE : 0;
   flags |= options.mapped ? CU_MEMHOSTALLOC_DEVICEMAP : 0;
   if (options.write_combined) {
     flags |= CU_MEMHOSTALLOC_WRITECOMBINED;
-  } else if (const auto start = registers_ ? map_and_register(size, flags) : std::nullopt) {
+  } else if (const auto start =
+                 registers_ && is_large ? map_and_register(size, flags) : std::nullopt) {
     return start;
   }
   void* start = nullptr;

@@ -10,9 +10,9 @@ namespace torch_pool {
 
 /// Page-locks host memory. Safe from any thread, which must have a context current.
 ///
-/// Registering pages that several threads have faulted in is faster than `cuMemHostAlloc`. The
-/// mapping is shared, as that call's is: a `fork` would copy every pinned page of a private one,
-/// or on an old kernel move the parent's pages away from under the device.
+/// For a large buffer, registering pages that several threads have faulted in is faster than
+/// `cuMemHostAlloc`. The mapping is shared, as that call's is: a `fork` would copy every pinned
+/// page of a private one, or on an old kernel move the parent's pages away from under the device.
 class CudaPinner {
  public:
   /// `registers` says whether kernels can reach registered memory at its host address.

@@ -45,7 +45,7 @@ def test_the_setting_changes_with_tensors_alive(before):
     assert [tensor.cuda(non_blocking=True)[-1].item() for tensor in tensors] == [1, 2]
 
 
-@pytest.mark.parametrize("size", [1000, 5 * MIB])
+@pytest.mark.parametrize("size", [1000, 5 * MIB, 21 * MIB])
 def test_memory_is_not_reused_before_its_copy_is_done(size):
     source, target = pinned(size, 1), torch.zeros(size - 7, dtype=torch.uint8, device="cuda")
     keep_busy(0.5)
@@ -69,7 +69,7 @@ def test_a_graph_keeps_what_it_copies_from(before):
 
 
 def test_a_fork_shares_pinned_pages_and_leaves_them_in_place():
-    tensor = pinned(8 * MIB, 1)
+    tensor = pinned(32 * MIB, 1)
     array = tensor.numpy()
     if (child := os.fork()) == 0:
         os._exit(int(array[-1]))

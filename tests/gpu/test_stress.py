@@ -23,7 +23,7 @@ def test_under_compute_sanitizer():
     if (sanitizer := shutil.which("compute-sanitizer")) is None:
         pytest.skip("needs compute-sanitizer")
     # The pool expects some calls to fail, such as those that find the device full.
-    options = ["--error-exitcode=1", "--report-api-errors=no"]
+    options = ["--error-exitcode=1", "--report-api-errors=no", "--show-backtrace=no"]
     output = run(
         sanitizer, *options, sys.executable, ROOT / "tests/gpu/programs/stress.py", 12
     ).stdout

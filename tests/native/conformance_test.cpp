@@ -195,13 +195,13 @@ TEST(driver_copies_through_pinned_memory_in_stream_order) {
   for (const bool write_combined : {false, true}) {
     Bench bench;
     Driver& driver = *bench.driver;
-    const PinnedBuffer pinned(bench.driver, kPage, {.write_combined = write_combined});
+    const PinnedBuffer pinned(bench.driver, 32 * kMiB, {.write_combined = write_combined});
     EXPECT(driver.is_pinned(pinned.range().start + 100));
     EXPECT(!driver.is_pinned(from_pointer<Address>(&bench)));
     bench.keep_busy(Stream{}, bench.map(0, bench.pages[0]));
     driver.fill(Stream{}, bench.slot(0), 12);
     driver.copy(Stream{}, pinned.range().start, bench.slot(0));
-    driver.copy(Stream{}, bench.map(1, bench.pages[1]).start, pinned.range());
+    driver.copy(Stream{}, bench.map(1, bench.pages[1]).start, {pinned.range().start, kPage});
     EXPECT(bench.holds(bench.slot(1), 12));
     EXPECT_EQ(*to_pointer<std::uint8_t*>(pinned.range().start), 12);
   }

@@ -126,7 +126,9 @@ def main():
 
 wrong, checks = main()
 gc.collect()  # A caught error leaves cycles that hold its frames, and so their tensors.
+jobs_left = sum(type(each) is Job for each in gc.get_objects())
 torch.cuda.empty_cache()
 stats = torch_pool.stats()
 print(f"{wrong} wrong of {checks} checked; {stats.held_bytes} bytes held at the end")
+print(f"{stats.live_bytes} live and {stats.pending_bytes} pending; {jobs_left} jobs left")
 print(f"{stats.pages_moved} pages moved; {stats.peak_spilled_bytes >> 20} MiB spilled at the peak")
