@@ -24,7 +24,8 @@ _HEADLINES = [
     ("Largest batch that trains in 16 GiB", "batch", None, "{:.0f}"),
     ("One allocation or free that hits", "hit", "median", "{:.0f} ns"),
     ("7 GiB from scattered memory at the limit, GPU busy", "scenarios", None, "{:,.0f} ms"),
-    ("Step time, in short runs where the pool still grows", "step_all", "geometric mean", "{:.3f}"),
+    ("Step time of seven real jobs, over the stock one's", "step_all", "geometric mean", "{:.3f}"),
+    ("A small job's first steps, capped at 1.02 times its use", "capped", None, "{:.1f} ms"),
 ]
 
 

@@ -22,7 +22,8 @@ def test_every_feature_at_once():
 def test_under_compute_sanitizer():
     if (sanitizer := shutil.which("compute-sanitizer")) is None:
         pytest.skip("needs compute-sanitizer")
-    # The pool expects some calls to fail, such as those that find the device full.
+    # The pool expects some calls to fail, such as those that find the device full. The
+    # sanitizer's backtraces would keep Python's frames alive, and so their tensors.
     options = ["--error-exitcode=1", "--report-api-errors=no", "--show-backtrace=no"]
     output = run(
         sanitizer, *options, sys.executable, ROOT / "tests/gpu/programs/stress.py", 12
