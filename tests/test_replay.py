@@ -1,9 +1,11 @@
 import gzip
 import json
 import lzma
+import subprocess
+import sys
 
 import pytest
-from support import GIB, MIB
+from support import GIB, MIB, ROOT
 
 from torch_pool._cli import main
 from torch_pool._traces import SHIPPED, read_trace
@@ -132,3 +134,11 @@ def test_each_shipped_trace_replays_whole(name, capsys):
 def test_the_text_says_that_it_is_simulated(capsys):
     main(["replay", "offload_streams", "--simulate", "--capacity", "1GiB"])
     assert "does not fit on a simulated device" in capsys.readouterr().out
+
+
+def test_a_reader_that_stops_early_causes_no_traceback():
+    command = [sys.executable, "-m", "torch_pool", "replay", "offload_streams", "--simulate"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, **pipes) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)

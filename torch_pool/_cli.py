@@ -1,8 +1,10 @@
 """The `torch-pool` command."""
 
 import argparse
+import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 
 import torch_pool
 from torch_pool import _doctor, _plot, _replay
@@ -22,10 +24,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     commands.add_parser("doctor", help="check the versions, the build and the GPUs")
     arguments = parser.parse_args(argv)
+    # PyTorch says this as it is imported, and no command needs NumPy for itself.
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")
+    runners: dict[str, Callable[[argparse.Namespace], int]] = {
+        "replay": _replay.run,
+        "plot": _plot.run,
+        "doctor": lambda _: _doctor.run(),
+    }
     try:
-        if arguments.command == "doctor":
-            return _doctor.run()
-        return _replay.run(arguments) if arguments.command == "replay" else _plot.run(arguments)
+        status = runners[arguments.command](arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would try the pipe again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
     except (ValueError, RuntimeError) as error:

@@ -192,7 +192,7 @@ def _about_snapshot(facts: dict[str, Any]) -> list[str]:
         lines.append("The snapshot has no history, so this is its last moment and not its peak.")
     elif facts["blocks_before_history"]:
         lines.append(
-            f"Its history has wrapped or began late: {facts['blocks_before_history']:,} blocks were"
-            " live by then, and an earlier peak would not show."
+            "Its history has wrapped or began late, so an earlier peak would not show. Blocks"
+            f" live by then: {facts['blocks_before_history']:,}."
         )
     return lines
