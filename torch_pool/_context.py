@@ -26,7 +26,11 @@ class ContextFlags(enum.IntFlag):
 
 
 _ALWAYS_ON = ContextFlags.MAP_HOST | ContextFlags.LMEM_RESIZE_TO_MAX
-_SCHEDULES = {"auto": 0, "spin": 1, "yield": 2, "blocking_sync": 4}
+_SCHEDULES = {
+    name.removeprefix("SCHED_").lower(): int(flag)
+    for name, flag in ContextFlags.__members__.items()
+    if name.startswith("SCHED_")
+}
 
 
 def _schedule_in(flags: ContextFlags | int | str | None) -> int | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch_pool._extension import missing_cuda, native
 from torch_pool._settings import parse_settings, to_native
-from torch_pool._sizes import format_size, parse_size
+from torch_pool._sizes import TOO_LARGE, format_size, parse_size
 
 if TYPE_CHECKING:
     import torch
@@ -38,7 +38,7 @@ class Device:
         return parse_size(size).of(self.core.capacity)
 
     def positive_bytes_of(self, size: object) -> int:
-        if type(size) is int and 0 < size < 1 << 60:
+        if type(size) is int and 0 < size < TOO_LARGE:
             return size
         from torch_pool._errors import InvalidSizeError
 

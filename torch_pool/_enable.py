@@ -33,6 +33,15 @@ def require_enabled() -> None:
         )
 
 
+def warn_unless_enabled(consequence: str, stacklevel: int) -> None:
+    """`stacklevel` counts from the caller, as it does for `warnings.warn`."""
+    if not is_enabled():
+        warnings.warn(
+            f"{consequence}, because torch_pool is not enabled; call torch_pool.enable() first",
+            stacklevel=stacklevel + 1,
+        )
+
+
 def enable(**settings: object) -> None:
     """Make torch_pool the CUDA allocator of this process. Call it before anything uses CUDA.
 

@@ -8,7 +8,7 @@ class Error(RuntimeError):
 
 
 class OutOfMemoryError(Error, torch.OutOfMemoryError):
-    """The device has too little memory. The fields are those of `OomInfo`."""
+    """The device, a `MemoryPool` or the host is full. The fields are those of `OomInfo`."""
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch_pool._devices import Device, DeviceLike, resolve
-from torch_pool._enable import is_enabled
+from torch_pool._enable import warn_unless_enabled
 from torch_pool._extension import native
 from torch_pool._sizes import format_size
 
@@ -82,10 +82,6 @@ def _checked(tag: str | None) -> str | None:
 
 def _target(device: DeviceLike) -> Device:
     target = resolve(device)
-    if not target.is_simulated and not is_enabled():
-        warnings.warn(
-            "tensors are neither paused nor resumed, because torch_pool is not enabled;"
-            " call torch_pool.enable() first",
-            stacklevel=3,
-        )
+    if not target.is_simulated:
+        warn_unless_enabled("tensors are neither paused nor resumed", stacklevel=3)
     return target

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 
 from torch_pool._devices import Device, DeviceLike, resolve
-from torch_pool._enable import is_enabled
+from torch_pool._enable import warn_unless_enabled
 from torch_pool._sizes import format_size, parse_duration
 
 
@@ -62,10 +61,6 @@ def reserve(
         BudgetExceeded: if the reservations together would pass the budget.
     """
     target = resolve(device)
-    if not target.is_simulated and not is_enabled():
-        warnings.warn(
-            "tensors cannot use this reservation, because torch_pool is not enabled;"
-            " call torch_pool.enable() first",
-            stacklevel=2,
-        )
+    if not target.is_simulated:
+        warn_unless_enabled("tensors cannot use this reservation", stacklevel=2)
     return MemoryReservation(target, target.positive_bytes_of(size), parse_duration(timeout or 0))

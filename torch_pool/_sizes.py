@@ -10,7 +10,7 @@ KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
-_LARGEST = 1 << 60
+TOO_LARGE = 1 << 60
 _AMOUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([a-z%]*)", re.ASCII)
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
@@ -54,7 +54,7 @@ def parse_size(value: object) -> Size:
     if _UNITS[unit] == 1 and number.denominator != 1:
         raise ValueError(f"{value!r} is not a whole number of bytes; add a unit such as GiB or %")
     size = math.floor(number * _UNITS[unit])
-    if size >= _LARGEST:
+    if size >= TOO_LARGE:
         raise ValueError(f"{value!r} is larger than any device")
     return Size(bytes=size)
 
@@ -78,7 +78,7 @@ def parse_duration(value: object) -> float:
     number, unit = _split(value, "30s or 2min")
     if unit not in _TIME_UNITS:
         raise ValueError(f"{value!r} has an unknown unit; use ms, s, min or h")
-    return float(number) * _TIME_UNITS[unit] if number < _LARGEST else math.inf
+    return float(number) * _TIME_UNITS[unit] if number < TOO_LARGE else math.inf
 
 
 def format_size(size: int) -> str:

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch_pool._devices import Device
+from torch_pool._sizes import TOO_LARGE
 
 if TYPE_CHECKING:
     import torch
 
 DtypeLike: TypeAlias = "torch.dtype | str | type | Any"  # The last is NumPy's.
 Shape: TypeAlias = "int | Sequence[int] | None"
-
-_LARGEST = 1 << 60
 
 
 def dtype_of(dtype: DtypeLike) -> torch.dtype:
@@ -40,7 +39,7 @@ def bytes_for(count: int, dtype: torch.dtype) -> int:
     size = operator.index(count) * dtype.itemsize
     if size <= 0:
         raise InvalidSizeError(f"the count must be more than zero, not {count}")
-    if size >= _LARGEST:
+    if size >= TOO_LARGE:
         raise InvalidSizeError(f"{count} elements of {dtype} are more than any device holds")
     return size
 
