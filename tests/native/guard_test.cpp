@@ -30,18 +30,13 @@ TEST(reserved_pages_serve_every_kind_of_request_and_are_never_released) {
 }
 
 TEST(a_reservation_is_all_or_nothing_whichever_call_fails) {
-  for (int doomed = 0; doomed < 20; ++doomed) {
-    Rig rig(kGiB);
+  fail_each_call(kGiB, {}, [](Rig& rig, const auto& with_failure) {
     rig.use(2 * kMiB);
-    int calls = 0;
-    rig.device->set_saboteur([&](std::string_view) {
-      if (calls++ == doomed) throw DriverError("injected");
-    });
-    const bool made = attempt([&] { rig.pool.reserve(18 * kMiB); });
-    rig.device->set_saboteur({});
+    const bool made = with_failure([&] { rig.pool.reserve(18 * kMiB); });
     EXPECT_EQ(rig.device->used(), made ? 18 * kMiB : 2 * kMiB);
     EXPECT_EQ(rig.pool.account().reserved, made ? 18 * kMiB : 0);
-  }
+    if (made) rig.pool.unreserve(18 * kMiB);
+  });
 }
 
 TEST(a_reservation_holds_without_virtual_memory) {

@@ -1,5 +1,4 @@
-// The classes that users hold, on streams that lag. tests/test_device_ptr.py and its neighbours
-// cover the rest.
+// The classes that users hold, on streams that lag. tests/memory_cases.py covers the rest.
 
 #include <future>
 

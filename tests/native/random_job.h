@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdlib>
 #include <optional>
 #include <random>
 #include <shared_mutex>
@@ -8,6 +9,11 @@
 #include "rig.h"
 
 namespace torch_pool::testing {
+
+inline std::uint64_t from_environment(const char* name, std::uint64_t usual) {
+  const char* given = std::getenv(name);
+  return given != nullptr ? std::stoull(given) : usual;
+}
 
 /// A seeded program that uses a pool as correct PyTorch programs do, and checks real bytes.
 /// Several may share one pool, each on its own thread.

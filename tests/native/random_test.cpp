@@ -1,5 +1,4 @@
 #include <array>
-#include <cstdlib>
 #include <future>
 
 #include "random_job.h"
@@ -8,10 +7,7 @@ namespace torch_pool::testing {
 namespace {
 
 /// TORCH_POOL_TEST_SEEDS runs more.
-std::uint64_t seed_count() {
-  const char* given = std::getenv("TORCH_POOL_TEST_SEEDS");
-  return given != nullptr ? std::stoull(given) : 24;
-}
+std::uint64_t seed_count() { return from_environment("TORCH_POOL_TEST_SEEDS", 24); }
 
 /// From a device that is always full to one that seldom is, with now and then less on offer.
 DeviceTraits traits_for(std::uint64_t seed) {

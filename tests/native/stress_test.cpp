@@ -2,7 +2,6 @@
 
 #include <malloc.h>
 
-#include <cstdlib>
 #include <filesystem>
 #include <future>
 
@@ -14,11 +13,6 @@ namespace torch_pool::testing {
 namespace {
 
 constexpr std::uint64_t kThreads = 4;
-
-std::uint64_t from_environment(const char* name, std::uint64_t usual) {
-  const char* given = std::getenv(name);
-  return given != nullptr ? std::stoull(given) : usual;
-}
 
 std::ptrdiff_t open_descriptors() {
   return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
