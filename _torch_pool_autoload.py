@@ -9,6 +9,6 @@ import os
 
 def autoload() -> None:
     if os.environ.get("TORCH_POOL"):
-        from torch_pool._enable import enable_from_environment
+        from torch_pool._pytorch.enable import enable_from_environment
 
         enable_from_environment()

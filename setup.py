@@ -13,7 +13,7 @@ from setuptools import Distribution, setup
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
-BUILD = runpy.run_path(str(ROOT / "torch_pool" / "_build.py"))
+BUILD = runpy.run_path(str(ROOT / "torch_pool" / "_loader" / "cache.py"))
 PRECOMPILE = importlib.util.find_spec("torch") is not None and not BUILD["unsupported_torch"]()
 
 

@@ -13,7 +13,7 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from torch_pool._compile import find_cuda_headers, join_layers, script_folders  # noqa: E402
+from torch_pool._loader.compiler import find_cuda_headers, join_layers, script_folders  # noqa: E402
 
 
 def passes(*command: object) -> bool:

@@ -13,19 +13,19 @@ import pytest
 import torch
 from support import ROOT, python, run
 
-from torch_pool import _build, _compile
-from torch_pool._extension import native
+from torch_pool._loader import cache, compiler
+from torch_pool._loader.extension import native
 
-LOAD = "from torch_pool._extension import native; print(native().__file__)"
+LOAD = "from torch_pool._loader.extension import native; print(native().__file__)"
 REPLAY = ["replay", "offload_streams", "--simulate", "--json"]
 
 
 def test_the_binary_depends_on_the_pytorch_release(monkeypatch):
-    before = _build.binary_name()
+    before = cache.binary_name()
     monkeypatch.setattr(torch, "__version__", "2.10.0")
-    assert _build.binary_name.__wrapped__() != before
+    assert cache.binary_name.__wrapped__() != before
     with pytest.raises(RuntimeError, match=r"supports PyTorch 2\.11 to 2\.14, not 2\.10\.0"):
-        _build.cached_binary()
+        cache.cached_binary()
 
 
 def test_a_missing_compiler_and_an_unwritable_cache_are_explained(tmp_path):
@@ -47,12 +47,12 @@ def test_headers_of_another_cuda_release_are_passed_over(tmp_path, monkeypatch):
         return tmp_path / name
 
     folders = [headers("old", 12080), headers("wheel", 13000), headers("triton", crt=True)]
-    monkeypatch.setattr(_compile, "_include_candidates", lambda: folders)
+    monkeypatch.setattr(compiler, "_include_candidates", lambda: folders)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert _compile.find_cuda_headers() == folders[1:]
+    assert compiler.find_cuda_headers() == folders[1:]
     del folders[2]
-    with pytest.raises(_compile.ToolchainError, match=r"pip install .*nvidia-cuda-crt"):
-        _compile.find_cuda_headers()
+    with pytest.raises(compiler.ToolchainError, match=r"pip install .*nvidia-cuda-crt"):
+        compiler.find_cuda_headers()
 
 
 def test_an_installed_package_runs_its_own_binary(installed, tmp_path):
@@ -72,7 +72,7 @@ def test_eight_ranks_recover_from_a_killed_build_and_a_damaged_binary(slow, tmp_
         time.sleep(0.1)
     os.killpg(victim.pid, signal.SIGKILL)
     assert victim.wait() == -signal.SIGKILL
-    binary = tmp_path / "torch_pool" / _build.binary_name()
+    binary = tmp_path / "torch_pool" / cache.binary_name()
     binary.write_bytes(b"not a library")
 
     with ThreadPoolExecutor(8) as ranks:

@@ -5,7 +5,7 @@ from support import ROOT, run
 
 from benchmarks import publish
 from benchmarks.tables import spread
-from torch_pool._traces import SHIPPED
+from torch_pool._tracing.jobs import SHIPPED
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import ROOT, compile_library, python, run
 
-from torch_pool._compile import find_cuda_headers
+from torch_pool._loader.compiler import find_cuda_headers
 
 ON_FAKE_DRIVER = """
 import ctypes, sys, torch

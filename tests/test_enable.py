@@ -12,7 +12,7 @@ import torch_pool
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 PRETEND = "import torch, torch_pool; torch.cuda.device_count = lambda: 1\n"
-SHOW_SETTINGS = "torch_pool._extension.native().configure = print\n"
+SHOW_SETTINGS = "torch_pool._loader.extension.native().configure = print\n"
 
 cuda_build = pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of PyTorch")
 

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from support import GIB
 
 import torch_pool
-from torch_pool import _snapshot_reader, _traces
-from torch_pool._extension import native
-from torch_pool._replay import Conditions
-from torch_pool._settings import _PARSERS, parse_assignments
+from torch_pool._cli.replay import Conditions
+from torch_pool._core.settings import _PARSERS, parse_assignments
+from torch_pool._loader.extension import native
+from torch_pool._tracing import jobs, snapshot_reader
 
 fuzz = settings(
     max_examples=int(os.environ.get("TORCH_POOL_FUZZ_EXAMPLES", "200")),
@@ -51,7 +51,7 @@ texts = damaged(st.lists(lines, max_size=12).map(lambda each: "\n".join(each).en
 def test_traces(tmp_path, data):
     (tmp_path / "trace").write_bytes(data)
     try:
-        job = _traces.load(str(tmp_path / "trace"))
+        job = jobs.load(str(tmp_path / "trace"))
     except ValueError as error:
         message = str(error)
     else:
@@ -85,8 +85,8 @@ snapshots = st.fixed_dictionaries({"segments": segments, "device_traces": st.lis
 @given(snapshots)
 def test_a_snapshot_that_converts_gives_a_sound_trace(snapshot):
     try:
-        _, text = _snapshot_reader.convert(snapshot, None)
-    except _snapshot_reader.SnapshotError:
+        _, text = snapshot_reader.convert(snapshot, None)
+    except snapshot_reader.SnapshotError:
         return
     try:
         outcome = f"{len(native().Trace(text))} events"
@@ -100,7 +100,7 @@ def test_a_snapshot_that_converts_gives_a_sound_trace(snapshot):
 def test_damaged_pickles(tmp_path, data):
     (tmp_path / "snapshot").write_bytes(data)
     try:
-        outcome = str(len(_traces.load(str(tmp_path / "snapshot")).trace))
+        outcome = str(len(jobs.load(str(tmp_path / "snapshot")).trace))
     except ValueError as error:
         outcome = str(error)
     assert "Traceback" not in outcome

@@ -7,9 +7,9 @@ import pytest
 from support import GIB, ROOT
 
 from torch_pool._cli import main
-from torch_pool._plot import _laid_out
-from torch_pool._replay import Conditions
-from torch_pool._traces import load
+from torch_pool._cli.plot import _laid_out
+from torch_pool._cli.replay import Conditions
+from torch_pool._tracing.jobs import load
 
 
 def test_the_portrait_is_bounded_and_keeps_the_peaks():

@@ -6,7 +6,7 @@ from support import MIB, ROOT, python
 
 import torch_pool
 from torch_pool._cli import main
-from torch_pool._recording import files_for
+from torch_pool._tracing.recording import files_for
 
 RECORDED = (ROOT / "tests/data/version-1.trace").read_text()
 

@@ -8,7 +8,7 @@ import pytest
 from support import GIB, MIB, ROOT
 
 from torch_pool._cli import main
-from torch_pool._traces import SHIPPED, read_trace
+from torch_pool._tracing.jobs import SHIPPED, read_trace
 
 TRACE = f"a {10 * GIB} 0\na {GIB} 0\nf 0\ns\na {4 * GIB} 0\nu 2 7\na {11 * GIB} 0\ns\n"
 

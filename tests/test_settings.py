@@ -1,12 +1,12 @@
 import pytest
 from support import GIB, MIB
 
-from torch_pool._settings import (
+from torch_pool._core.settings import (
     parse_assignments,
     parse_settings,
     settings_from_environment,
 )
-from torch_pool._sizes import Size, parse_duration, parse_share, parse_size
+from torch_pool._core.sizes import Size, parse_duration, parse_share, parse_size
 
 
 @pytest.mark.parametrize(

@@ -2,24 +2,24 @@
 
 import typing as _typing
 
-from torch_pool._allocation import Allocation
-from torch_pool._context import ContextFlags, CudaContext
-from torch_pool._cupy import cupy_allocator
-from torch_pool._device_ptr import DevicePtr
-from torch_pool._devices import SimulatedDevice
-from torch_pool._enable import enable, is_enabled
-from torch_pool._enable import enable_from_environment as _enable_from_environment
-from torch_pool._guard import GuardStats, MemoryGuard, OomInfo, Registration, guard
-from torch_pool._manager import MemoryManager
-from torch_pool._memory_pool import MemoryPool
-from torch_pool._pausing import pause, region, resume, unspill
-from torch_pool._pressure import Pressure
-from torch_pool._recording import mark_step
-from torch_pool._reservation import MemoryReservation, reserve
-from torch_pool._scopes import plain_memory
-from torch_pool._stats import Stats, stats, summary
-from torch_pool._streams import CudaStream
-from torch_pool._tracking import TrackedScope, track
+from torch_pool._by_hand.allocation import Allocation
+from torch_pool._by_hand.context import ContextFlags, CudaContext
+from torch_pool._by_hand.cupy_allocator import cupy_allocator
+from torch_pool._by_hand.device_ptr import DevicePtr
+from torch_pool._by_hand.manager import MemoryManager
+from torch_pool._by_hand.memory_pool import MemoryPool
+from torch_pool._by_hand.streams import CudaStream
+from torch_pool._control.guard import GuardStats, MemoryGuard, OomInfo, Registration, guard
+from torch_pool._control.pausing import pause, region, resume, unspill
+from torch_pool._control.pressure import Pressure
+from torch_pool._control.reservation import MemoryReservation, reserve
+from torch_pool._control.stats import Stats, stats, summary
+from torch_pool._control.tracking import TrackedScope, track
+from torch_pool._core.devices import SimulatedDevice
+from torch_pool._pytorch.enable import enable, is_enabled
+from torch_pool._pytorch.enable import enable_from_environment as _enable_from_environment
+from torch_pool._pytorch.plain_memory import plain_memory
+from torch_pool._tracing.recording import mark_step
 
 __version__ = "0.1.0"
 __all__ = [

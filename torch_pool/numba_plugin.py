@@ -10,8 +10,8 @@ from typing import Any
 
 from numba import cuda
 
-from torch_pool._device_ptr import DevicePtr
-from torch_pool._devices import resolve
+from torch_pool._by_hand.device_ptr import DevicePtr
+from torch_pool._core.devices import resolve
 from torch_pool._errors import WrongKindError
 
 __all__ = ["NumbaMemoryManager"]

@@ -6,7 +6,7 @@ from support import ROOT, compile_library
 
 import torch_pool
 from benchmarks.device import empty_device
-from torch_pool._extension import missing_cuda
+from torch_pool._loader.extension import missing_cuda
 
 DEFAULTS = {"page_size": "auto", "slack": "0.5%", "max_pending": "off", "budget": "off"}
 DEFAULTS |= {

@@ -2,7 +2,7 @@
 
 from support import build_native, native_cases, run
 
-from torch_pool._compile import find_cuda_headers
+from torch_pool._loader.compiler import find_cuda_headers
 
 
 def test_the_real_driver_behaves_as_the_simulated_one():

@@ -1,0 +1,1 @@
+"""Memory without tensors: pointers, fixed pools, streams, and views for other libraries."""

@@ -1,0 +1,138 @@
+"""Typed memory from a `MemoryPool` or a `CudaContext`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch_pool._by_hand import views
+from torch_pool._by_hand.device_ptr import DevicePtr
+from torch_pool._by_hand.streams import StreamLike, handle_of
+from torch_pool._core.devices import Device
+
+if TYPE_CHECKING:
+    import numpy
+    import torch
+
+Kind = Literal["device", "host", "unified"]
+
+
+class Allocation:
+    """`count` elements of `dtype`. It is safe from any thread.
+
+    Its memory is freed when it and all its views have gone. `deallocate()` lets go of it early.
+    """
+
+    def __init__(
+        self,
+        allocate: Callable[[int, int], Any],
+        device: Device,
+        kind: Kind,
+        count: int,
+        dtype: views.DtypeLike,
+        stream: StreamLike,
+    ) -> None:
+        self._dtype = views.dtype_of(dtype)
+        self._nbytes = views.bytes_for(count, self._dtype)
+        self._kind = kind
+        self._device = device
+        self._cores = [allocate(self._nbytes, handle_of(stream, device))]
+        self._exported: Any = None
+
+    @property
+    def ptr(self) -> int:
+        return int(self._core().address)
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    @property
+    def count(self) -> int:
+        return self._nbytes // self._dtype.itemsize
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def kind(self) -> Kind:
+        return self._kind
+
+    @property
+    def device(self) -> int:
+        """The device's ordinal."""
+        return self._device.ordinal
+
+    def deallocate(self) -> None:
+        """Let go of the memory. A view that still exists keeps it until that goes too."""
+        try:
+            self._cores.pop()
+        except IndexError:
+            from torch_pool._errors import InvalidPointerError
+
+            raise InvalidPointerError("this allocation was freed already") from None
+
+    def device_ptr(self) -> DevicePtr:
+        """A pointer that shares the memory, for copies and offsets."""
+        self._refuse("host", "a DevicePtr")
+        return DevicePtr(self._core().moved_by(0), self._device)
+
+    def as_tensor(self, shape: views.Shape = None) -> torch.Tensor:
+        """A tensor over the memory: on the CPU for host memory, and otherwise on the GPU."""
+        view = views.host_tensor if self._kind == "host" else views.device_tensor
+        return view(self._core(), self._device, self._dtype, shape)
+
+    def numpy(self, shape: views.Shape = None) -> numpy.typing.NDArray[Any]:
+        """An array over host or unified memory."""
+        self._refuse("device", "a NumPy array")
+        return views.host_tensor(self._core(), self._device, self._dtype, shape).numpy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        array = self.numpy()
+        return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._kind == "host":
+            raise AttributeError("host memory has no __cuda_array_interface__")
+        interface = views.cuda_array_interface(self._core(), self._device, self._dtype)
+        # Whoever reads this holds on to this object alone, so `deallocate` must leave the memory.
+        self._exported = self._core()
+        return interface
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.as_tensor().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.as_tensor().__dlpack_device__()
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __enter__(self) -> Allocation:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cores.clear()
+
+    def __repr__(self) -> str:
+        place = f"at {self.ptr:#x}" if self._cores else "freed"
+        return f"<Allocation: {self.count} of {self._dtype} in {self._kind} memory, {place}>"
+
+    def _core(self) -> Any:
+        for core in self._cores:
+            return core
+        from torch_pool._errors import ClosedError
+
+        raise ClosedError("this allocation was freed")
+
+    def _host_view(self) -> memoryview:
+        self._refuse("device", "the host's end of a copy")
+        return memoryview(self._core().moved_by(0))
+
+    def _refuse(self, kind: Kind, use: str) -> None:
+        if self._kind == kind:
+            from torch_pool._errors import WrongKindError
+
+            raise WrongKindError(f"{kind} memory cannot be {use}")

@@ -1,0 +1,185 @@
+"""Reference-counted pointers to device memory."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+from torch_pool._by_hand import views
+from torch_pool._by_hand.streams import StreamLike, handle_of
+from torch_pool._core.devices import Device, DeviceLike, resolve
+from torch_pool._loader.extension import native
+
+if TYPE_CHECKING:
+    import torch
+
+_CUDA_IN_DLPACK = 2
+
+
+class DevicePtr:
+    """A place in a buffer, which is freed when its last pointer or view goes.
+
+    `alloc` and `from_tensor` make one. It is safe from any thread. `stream=` is PyTorch's current
+    stream by default.
+    """
+
+    def __init__(self, core: Any, device: Device) -> None:
+        if not isinstance(core, native().DevicePtr):
+            raise TypeError("make a DevicePtr with DevicePtr.alloc() or DevicePtr.from_tensor()")
+        self._core = core
+        self._device = device
+
+    @classmethod
+    def alloc(
+        cls, nbytes: int | str, device: DeviceLike = None, stream: StreamLike = None
+    ) -> DevicePtr:
+        """New memory from the pool that tensors use, for work on `stream`."""
+        target = resolve(device)
+        size, handle = target.positive_bytes_of(nbytes), handle_of(stream, target)
+        return cls(native().DevicePtr.allocate(target.core, size, handle, None), target)
+
+    @classmethod
+    def from_tensor(cls, tensor: torch.Tensor) -> DevicePtr:
+        """The bytes of a contiguous CUDA tensor, whose storage it keeps alive."""
+        import torch
+
+        from torch_pool._errors import InvalidSizeError, WrongKindError
+
+        if not isinstance(tensor, torch.Tensor) or not tensor.is_cuda:
+            found = getattr(tensor, "device", type(tensor).__name__)
+            raise WrongKindError(f"expected a tensor on a GPU, not {found}")
+        _require_plain_bytes(tensor)
+        if tensor.nbytes == 0:
+            raise InvalidSizeError("the tensor is empty")
+        device = resolve(tensor.device)
+        place = (tensor.data_ptr(), tensor.nbytes, device.current_stream())
+        return cls(native().DevicePtr.borrow(device.core, *place, tensor.untyped_storage()), device)
+
+    @property
+    def device(self) -> int:
+        """The device's ordinal."""
+        return self._device.ordinal
+
+    @property
+    def ptr(self) -> int:
+        return int(self._core.address)
+
+    @property
+    def nbytes(self) -> int:
+        """From this pointer to the end of the buffer."""
+        return int(self._core.size)
+
+    @property
+    def shared_count(self) -> int:
+        """The pointers, views and queued copies that keep the buffer alive."""
+        return int(self._core.shared_count())
+
+    def offset_bytes(self, n: int) -> DevicePtr:
+        """A pointer `n` bytes further on in the same buffer, or further back if it is negative."""
+        if abs(operator.index(n)) >= 1 << 62:
+            from torch_pool._errors import OutOfBoundsError
+
+            raise OutOfBoundsError(f"a step of {n} bytes leaves any buffer")
+        return DevicePtr(self._core.moved_by(n), self._device)
+
+    def copy_linear_from_host(self, buffer: object, stream: StreamLike = None) -> None:
+        """Copy all of `buffer` here, and wait. It may be bytes, an array or a CPU tensor."""
+        self._core.copy_from_host(_host_span(buffer), handle_of(stream, self._device), True)
+
+    def copy_linear_to_host(self, buffer: object, stream: StreamLike = None) -> None:
+        """Fill all of `buffer` from here, and wait."""
+        span = _host_span(buffer, writable=True)
+        self._core.copy_to_host(span, handle_of(stream, self._device), True)
+
+    def copy_linear_from_host_async(self, buffer: object, stream: StreamLike = None) -> None:
+        """Queue the copy from pinned memory. Both ends stay alive until it is done."""
+        self._core.copy_from_host(_host_span(buffer), handle_of(stream, self._device), False)
+
+    def copy_linear_to_host_async(self, buffer: object, stream: StreamLike = None) -> None:
+        """Queue the copy to pinned memory. Both ends stay alive until it is done."""
+        span = _host_span(buffer, writable=True)
+        self._core.copy_to_host(span, handle_of(stream, self._device), False)
+
+    def copy_linear_from_device(
+        self, other: DevicePtr, nbytes: int | str | None = None, stream: StreamLike = None
+    ) -> None:
+        """Queue a copy of `nbytes` from `other`: by default, all that it has."""
+        if not isinstance(other, DevicePtr):
+            raise TypeError(f"expected a DevicePtr, not {type(other).__name__}")
+        size = self._device.positive_bytes_of(other.nbytes if nbytes is None else nbytes)
+        streams = handle_of(stream, self._device), other._device.current_stream()
+        self._core.copy_from_device(other._core, size, *streams)
+
+    def as_tensor(
+        self, dtype: views.DtypeLike = "uint8", shape: views.Shape = None
+    ) -> torch.Tensor:
+        """A tensor over these bytes, which keeps them alive. By default it covers all that fit."""
+        return views.device_tensor(self._core, self._device, views.dtype_of(dtype), shape)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return views.cuda_array_interface(self._core, self._device, views.dtype_of("uint8"))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.as_tensor().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _CUDA_IN_DLPACK, self.device
+
+    def __copy__(self) -> DevicePtr:
+        return self.offset_bytes(0)
+
+    def __deepcopy__(self, memo: object) -> DevicePtr:
+        return self.offset_bytes(0)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, DevicePtr):
+            return NotImplemented
+        return self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        offset = self._core.offset
+        place = f"{self.ptr - offset:#x} + {offset}"
+        return f"<DevicePtr: {place} of {self.nbytes + offset} bytes, on {self._device}>"
+
+    def _identity(self) -> tuple[object, ...]:
+        return self._device, self.ptr, self._core.offset, self.nbytes
+
+
+def _require_plain_bytes(tensor: torch.Tensor) -> None:
+    import torch
+
+    from torch_pool._errors import WrongKindError
+
+    if tensor.layout != torch.strided or not tensor.is_contiguous():
+        raise WrongKindError("the tensor is not contiguous")
+    if tensor.is_conj() or tensor.is_neg():
+        raise WrongKindError("the tensor's bytes are not its values; resolve its conj or neg bit")
+
+
+def _host_span(buffer: Any, writable: bool = False) -> Any:
+    import torch
+
+    from torch_pool._by_hand.allocation import Allocation
+    from torch_pool._errors import WrongKindError
+
+    if isinstance(buffer, Allocation):
+        buffer = buffer._host_view()
+    if isinstance(buffer, torch.Tensor):
+        if buffer.device.type != "cpu":
+            raise WrongKindError(f"expected host memory, not a tensor on {buffer.device}")
+        _require_plain_bytes(buffer)
+        return native().HostSpan(buffer.data_ptr(), buffer.nbytes, buffer.untyped_storage())
+    try:
+        view = memoryview(buffer)
+    except TypeError:
+        kind = type(buffer).__name__
+        raise WrongKindError(f"expected bytes, an array or a CPU tensor, not {kind}") from None
+    if not view.c_contiguous or (writable and view.readonly):
+        raise WrongKindError(
+            f"the buffer is {'read-only' if view.c_contiguous else 'not contiguous'}"
+        )
+    return native().HostSpan(view)

@@ -1,0 +1,119 @@
+"""Types, shapes, and the views that other libraries get of a native pointer."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from torch_pool._core.devices import Device
+from torch_pool._core.sizes import TOO_LARGE
+
+if TYPE_CHECKING:
+    import torch
+
+DtypeLike: TypeAlias = "torch.dtype | str | type | Any"  # The last is NumPy's.
+Shape: TypeAlias = "int | Sequence[int] | None"
+
+
+def dtype_of(dtype: DtypeLike) -> torch.dtype:
+    """PyTorch's type for one of its own, one of NumPy's, or a name such as "float32"."""
+    import torch
+
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    # Python's `float` and `int` mean 64 bits to NumPy and to PyTorch, unlike `torch.float`.
+    name = {"float": "float64", "int": "int64", "complex": "complex128"}.get(
+        getattr(dtype, "__name__", ""), getattr(dtype, "__name__", str(dtype))
+    )
+    found = getattr(torch, name, None)
+    if not isinstance(found, torch.dtype):
+        raise TypeError(f"{dtype!r} is not a type of element; use one such as torch.float32")
+    return found
+
+
+def bytes_for(count: int, dtype: torch.dtype) -> int:
+    from torch_pool._errors import InvalidSizeError
+
+    size = operator.index(count) * dtype.itemsize
+    if size <= 0:
+        raise InvalidSizeError(f"the count must be more than zero, not {count}")
+    if size >= TOO_LARGE:
+        raise InvalidSizeError(f"{count} elements of {dtype} are more than any device holds")
+    return size
+
+
+def cuda_array_interface(core: Any, device: Device, dtype: torch.dtype) -> dict[str, Any]:
+    import torch
+
+    require_gpu(device)
+    kinds = {torch.bool: "b", torch.float16: "f", torch.float32: "f", torch.float64: "f"}
+    if dtype.is_floating_point or dtype == torch.bool:
+        kind = kinds.get(dtype, "V")
+    else:
+        kind = "c" if dtype.is_complex else "i" if dtype.is_signed else "u"
+    return {
+        "shape": (core.size // dtype.itemsize,),
+        "typestr": f"{'|' if dtype.itemsize == 1 else '<'}{kind}{dtype.itemsize}",
+        "data": (core.address if core.size else 0, False),
+        "strides": None,
+        "stream": core.stream or 1,  # The protocol's number for the default stream.
+        "version": 3,
+    }
+
+
+class _Bytes:
+    """What a tensor holds on to: a reference of its own to the buffer."""
+
+    def __init__(self, core: Any, device: Device) -> None:
+        import torch
+
+        self._core = core.moved_by(0)
+        interface = cuda_array_interface(core, device, torch.uint8)
+        self.__cuda_array_interface__ = interface | {"stream": None}
+
+
+def device_tensor(core: Any, device: Device, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
+    import torch
+
+    source = _Bytes(core, device)
+    sizes = _checked_shape(core, dtype, shape)
+    core.use_on(device.current_stream())
+    return _typed(torch.as_tensor(source, device=f"cuda:{device.ordinal}"), dtype, sizes)
+
+
+def host_tensor(core: Any, device: Device, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
+    import torch
+
+    sizes = _checked_shape(core, dtype, shape)
+    core.use_on(device.current_stream())
+    return _typed(torch.frombuffer(memoryview(core.moved_by(0)), dtype=torch.uint8), dtype, sizes)
+
+
+def _typed(raw: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...]) -> torch.Tensor:
+    return raw[: math.prod(sizes) * dtype.itemsize].view(dtype).view(sizes)
+
+
+def _checked_shape(core: Any, dtype: torch.dtype, shape: Shape) -> tuple[int, ...]:
+    from torch_pool._errors import InvalidPointerError, InvalidSizeError, OutOfBoundsError
+
+    room = core.size // dtype.itemsize
+    given = shape if isinstance(shape, Sequence) else [-1 if shape is None else shape]
+    sizes = tuple(map(operator.index, given))
+    if sizes.count(-1) == 1 and (others := -math.prod(sizes)) > 0:
+        sizes = tuple(room // others if size == -1 else size for size in sizes)
+    if any(size <= 0 for size in sizes):
+        raise InvalidSizeError(f"the shape {sizes} has a size that is zero or negative")
+    if math.prod(sizes) > room:
+        raise OutOfBoundsError(f"{sizes} of {dtype} does not fit in {core.size} bytes")
+    if core.address % dtype.itemsize:
+        raise InvalidPointerError(f"{core.address:#x} is not aligned for {dtype}")
+    return sizes
+
+
+def require_gpu(device: Device) -> None:
+    from torch_pool._errors import WrongKindError
+
+    if device.is_simulated:
+        raise WrongKindError("other libraries cannot view the memory of a simulated device")

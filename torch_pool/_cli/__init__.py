@@ -1,0 +1,46 @@
+"""The `torch-pool` command."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch_pool
+from torch_pool._cli import doctor, plot, replay
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="torch-pool", description=torch_pool.__doc__, allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=torch_pool.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    replay.add_arguments(
+        commands.add_parser("replay", help="run a trace through the pool", allow_abbrev=False)
+    )
+    plot.add_arguments(
+        commands.add_parser("plot", help="draw where a trace's memory goes", allow_abbrev=False)
+    )
+    commands.add_parser("doctor", help="check the versions, the build and the GPUs")
+    arguments = parser.parse_args(argv)
+    # PyTorch says this as it is imported, and no command needs NumPy for itself.
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")
+    runners: dict[str, Callable[[argparse.Namespace], int]] = {
+        "replay": replay.run,
+        "plot": plot.run,
+        "doctor": lambda _: doctor.run(),
+    }
+    try:
+        status = runners[arguments.command](arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would try the pipe again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, RuntimeError) as error:
+        print(f"torch-pool: error: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,1 @@
+"""Watching and steering a device's pool: limits, reservations, pauses and statistics."""

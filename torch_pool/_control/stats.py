@@ -1,0 +1,84 @@
+"""Statistics, for programs and for people."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch_pool._core.devices import DeviceLike, SimulatedDevice, index_of, resolve
+from torch_pool._core.sizes import format_size
+from torch_pool._loader.extension import native
+from torch_pool._pytorch.enable import require_enabled
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """One device's pool at one moment. docs/statistics.md explains each field."""
+
+    device: int
+    live_bytes: int
+    peak_live_bytes: int
+    held_bytes: int
+    peak_held_bytes: int
+    pending_bytes: int
+    peak_pending_bytes: int
+    stranded_bytes: int
+    peak_stranded_bytes: int
+    pages_created: int
+    pages_mapped: int
+    pages_unmapped: int
+    pages_released: int
+    pages_moved: int
+    driver_calls: int
+    stream_waits: int
+    host_waits: int
+    spilled_bytes: int = 0
+    peak_spilled_bytes: int = 0
+    paused_bytes: int = 0
+    host_bytes: int = 0
+
+
+def stats(device: DeviceLike = None) -> Stats:
+    """The statistics of a device's pool: by default, the current device's."""
+    if isinstance(device, SimulatedDevice):
+        return Stats(device=0, **resolve(device).core.stats())
+    require_enabled()
+    index = index_of(device)
+    fields = resolve(index).core.stats() if native().is_started() else native().no_stats()
+    return Stats(device=index, **fields)
+
+
+def summary(device: DeviceLike = None) -> str:
+    """The same statistics as a table to print."""
+    current = stats(device)
+    where = resolve(device) if isinstance(device, SimulatedDevice) else f"GPU {current.device}"
+    return f"torch_pool on {where}\n{format_stats(current)}"
+
+
+def memory_rows(s: Stats) -> list[tuple[str, str, str, str]]:
+    """A name, the size now and at its peak, and a meaning."""
+    rows = [
+        ("live", s.live_bytes, s.peak_live_bytes, "in tensors"),
+        ("pending", s.pending_bytes, s.peak_pending_bytes, "freed, waiting on other streams"),
+        ("stranded", s.stranded_bytes, s.peak_stranded_bytes, "free, in partly used pages"),
+        ("held", s.held_bytes, s.peak_held_bytes, "taken from the device"),
+    ]
+    if s.peak_spilled_bytes:
+        rows.append(("spilled", s.spilled_bytes, s.peak_spilled_bytes, "in host pages"))
+    table = [(name, format_size(now), format_size(peak), text) for name, now, peak, text in rows]
+    if s.paused_bytes:
+        table.append(("paused", format_size(s.paused_bytes), "", "what resume() needs"))
+    return table
+
+
+def format_activity(s: Stats) -> str:
+    return (
+        f"pages: {s.pages_created:,} created, {s.pages_moved:,} moved,"
+        f" {s.pages_released:,} released\n"
+        f"driver calls: {s.driver_calls:,}; waits: {s.stream_waits:,} on the GPU,"
+        f" {s.host_waits:,} on the host"
+    )
+
+
+def format_stats(s: Stats) -> str:
+    rows = (f"{name:<9}{now:>13}{peak:>13}  {text}" for name, now, peak, text in memory_rows(s))
+    return "\n".join([f"{'now':>22}{'peak':>13}", *rows, format_activity(s)])

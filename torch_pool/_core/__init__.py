@@ -1,0 +1,1 @@
+"""The values that every feature takes: sizes, settings and devices."""

@@ -1,0 +1,134 @@
+"""What `device=` may be, and the simulated device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from torch_pool._core.settings import parse_settings, to_native
+from torch_pool._core.sizes import TOO_LARGE, format_size, parse_size
+from torch_pool._loader.extension import missing_cuda, native
+
+if TYPE_CHECKING:
+    import torch
+
+DeviceLike: TypeAlias = "int | str | torch.device | SimulatedDevice | None"
+
+
+@dataclass(eq=False)
+class Device:
+    """One GPU or simulated device. There is one such object for each."""
+
+    core: Any  # The native guard, which owns the pool.
+    ordinal: int = 0
+    is_simulated: bool = False
+    guard: Any = None  # Its `MemoryGuard`, once someone has asked for that.
+
+    def current_stream(self) -> int:
+        return 0 if self.is_simulated else int(native().current_stream(self.ordinal))
+
+    def configure(self, settings: Mapping[str, object]) -> None:
+        """`settings` are parsed already."""
+        self.core.configure(to_native(settings), self.current_stream())
+        if "trace" in settings:
+            self.core.trace_to(settings["trace"])
+
+    def bytes_of(self, size: object) -> int:
+        return parse_size(size).of(self.core.capacity)
+
+    def positive_bytes_of(self, size: object) -> int:
+        if type(size) is int and 0 < size < TOO_LARGE:
+            return size
+        from torch_pool._errors import InvalidSizeError
+
+        try:
+            count = self.bytes_of(size)
+        except ValueError as error:
+            raise InvalidSizeError(str(error)) from None
+        if count == 0:
+            raise InvalidSizeError("the size must be more than zero")
+        return count
+
+    def __str__(self) -> str:
+        return "a simulated device" if self.is_simulated else f"GPU {self.ordinal}"
+
+
+class SimulatedDevice:
+    """A device without a GPU, for testing. It runs the same pool, and costs hardly any RAM.
+
+    Pass it as `device=`, and allocate on it with `MemoryManager`. Its streams are any integers, and
+    finish their work at once. It takes the same settings as `enable()`.
+    """
+
+    def __init__(self, capacity: int | str, **settings: object) -> None:
+        size = parse_size(capacity).bytes
+        if size == 0:
+            raise ValueError(f"a simulated device needs a size such as 16GiB, not {capacity!r}")
+        self._driver = native().SimDriver(size)
+        self._device = Device(self._driver.guard(), is_simulated=True)
+        self._device.configure(parse_settings(settings))
+
+    @property
+    def capacity(self) -> int:
+        return int(self._device.core.capacity)
+
+    @property
+    def free_bytes(self) -> int:
+        """What another process could take now."""
+        return int(self._driver.free_memory())
+
+    @property
+    def neighbour_bytes(self) -> int:
+        """What an imagined other process holds. Setting it raises if too little is free."""
+        return int(self._driver.neighbour())
+
+    @neighbour_bytes.setter
+    def neighbour_bytes(self, size: int | str) -> None:
+        from torch_pool._errors import OutOfMemoryError
+
+        wanted = self._device.bytes_of(size)
+        if not self._driver.set_neighbour(wanted):
+            free = self.free_bytes
+            raise OutOfMemoryError(
+                f"the neighbour cannot hold {format_size(wanted)}: {format_size(free)} is free",
+                requested=wanted,
+                device_free=free,
+            )
+
+    def __repr__(self) -> str:
+        return f"SimulatedDevice({format_size(self.capacity)!r})"
+
+
+def resolve(device: DeviceLike) -> Device:
+    if isinstance(device, SimulatedDevice):
+        return device._device
+    if type(device) is int and device in _GPUS:
+        return _GPUS[device]
+    if reason := missing_cuda():
+        raise RuntimeError(f"{reason}. To go without a GPU, pass device=SimulatedDevice('16GiB').")
+    return _gpu(index_of(device))
+
+
+def index_of(device: int | str | torch.device | None) -> int:
+    """None stands for the current device."""
+    import torch
+
+    if not isinstance(device, int):
+        parsed = torch.device("cuda" if device is None else device)
+        if parsed.type != "cuda":
+            raise ValueError(f"torch_pool manages CUDA devices, not {parsed}")
+        index: int | None = parsed.index
+        if index is None:
+            return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        device = index
+    if not 0 <= device < torch.cuda.device_count():
+        raise ValueError(f"there is no GPU {device}: this process sees {torch.cuda.device_count()}")
+    return device
+
+
+_GPUS: dict[int, Device] = {}
+
+
+def _gpu(index: int) -> Device:
+    return _GPUS.get(index) or _GPUS.setdefault(index, Device(native().guard(index), index))

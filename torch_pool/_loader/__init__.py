@@ -1,0 +1,1 @@
+"""Compiles the native module for the installed PyTorch, caches it and loads it."""

@@ -1,0 +1,113 @@
+"""The cache of binaries: one for each combination of sources, Python and PyTorch."""
+
+import fcntl
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parents[1]
+COMPILER = PACKAGE / "_loader" / "compiler.py"
+SUPPORTED_TORCH = ((2, 11), (2, 14))
+
+
+def source_folder() -> Path:
+    """An installed package carries its sources. A checkout has them beside it."""
+    return PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
+
+
+def cache_folder() -> Path:
+    root = os.environ.get("TORCH_EXTENSIONS_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(root)).absolute() / "torch_pool"
+
+
+def unsupported_torch() -> str | None:
+    """Why the installed PyTorch will not do, or None."""
+    import torch
+
+    oldest, newest = SUPPORTED_TORCH
+    if oldest <= tuple(int(part) for part in torch.__version__.split(".")[:2]) <= newest:
+        return None
+    return (
+        f"this release of torch_pool supports PyTorch {oldest[0]}.{oldest[1]} to"
+        f" {newest[0]}.{newest[1]}, not {torch.__version__}; install one of those"
+    )
+
+
+@functools.cache
+def binary_name() -> str:
+    import torch
+
+    build = (torch.__version__, torch.version.cuda, torch.version.git_version)
+    digest = hashlib.sha256(repr((build, sysconfig.get_config_var("EXT_SUFFIX"))).encode())
+    sources = sorted(path for path in source_folder().rglob("*") if path.suffix in (".h", ".cpp"))
+    for path in [*sources, COMPILER]:
+        digest.update(path.name.encode() + path.read_bytes())
+    return f"native-{torch.__version__}-{digest.hexdigest()[:16]}.so"
+
+
+def existing_binary() -> Path | None:
+    """The binary in the cache, or else the one that came with the package."""
+    candidates = (folder / binary_name() for folder in (cache_folder(), PACKAGE))
+    return next((path for path in candidates if os.path.isfile(path)), None)
+
+
+def cached_binary(works: Callable[[Path], bool] = Path.exists) -> Path:
+    """Build into the cache, unless a binary that `works` is there by the time it is our turn."""
+    if reason := unsupported_torch():
+        raise RuntimeError(reason)
+    binary = cache_folder() / binary_name()
+    try:
+        binary.parent.mkdir(parents=True, exist_ok=True)
+        # The kernel drops this lock when its holder dies, so a killed build blocks nobody.
+        with binary.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not works(binary):
+                for abandoned in binary.parent.glob(f"{binary.stem}.build-*"):
+                    shutil.rmtree(abandoned, ignore_errors=True)
+                compile_to(binary)
+    except OSError as error:
+        raise RuntimeError(
+            f"torch_pool cannot build in {binary.parent}: {error}."
+            " Set TORCH_EXTENSIONS_DIR to a folder that you can write to."
+        ) from error
+    return binary
+
+
+def compile_to(binary: Path) -> None:
+    """Compile in a private folder. The binary appears whole or not at all."""
+    print(f"torch_pool: compiling {binary.name}; this happens once", file=sys.stderr, flush=True)
+    with tempfile.TemporaryDirectory(prefix=f"{binary.stem}.build-", dir=binary.parent) as folder:
+        # A process of its own, because this one may be in the middle of `import torch`.
+        result = subprocess.run(
+            [sys.executable, str(COMPILER), str(source_folder()), folder],
+            env=os.environ | {"TORCH_POOL": "", "PYTHONPATH": os.pathsep.join(_import_path())},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+        if result.returncode != 0:
+            raise RuntimeError(f"torch_pool could not be compiled:\n{result.stdout[-6000:]}")
+        built = Path(folder, "_native.so")
+        with built.open("rb") as file:
+            os.fsync(file.fileno())
+        built.replace(binary)
+
+
+def _import_path() -> list[str]:
+    """Where the child must look to find the same PyTorch as this process."""
+    import torch
+
+    found_in = str(Path(torch.__file__).parent.parent)
+    given = [part for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part]
+    is_standard = found_in in (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+    return given if is_standard else [*given, found_in]

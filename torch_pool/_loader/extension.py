@@ -1,0 +1,62 @@
+"""Loading the native module that matches the installed PyTorch."""
+
+import atexit
+import ctypes
+import functools
+import importlib.util
+import threading
+from pathlib import Path
+from types import ModuleType
+
+from torch_pool._loader import cache
+
+_lock = threading.Lock()
+
+
+@functools.cache
+def native() -> ModuleType:
+    """The native module, compiled first if no binary matches."""
+    import torch  # noqa: F401 - it brings the libraries that the module links against.
+
+    with _lock:
+        return _load_once()
+
+
+@functools.cache
+def _load_once() -> ModuleType:
+    binary = cache.existing_binary()
+    if binary is None or not _loads(binary):
+        binary = cache.cached_binary(works=_loads)
+    module = _load(binary)
+    if hasattr(module, "shut_down"):
+        atexit.register(module.shut_down)
+    return module
+
+
+def _loads(binary: Path) -> bool:
+    """False for a binary that is missing, damaged, or built against other system libraries."""
+    try:
+        ctypes.CDLL(str(binary))
+    except OSError:
+        return False
+    return True
+
+
+def _load(binary: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("torch_pool._native", binary)
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def missing_cuda() -> str | None:
+    """Why this process cannot use a GPU, or None. Unlike `is_available`, it keeps `fork` safe."""
+    import torch
+
+    if torch.version.cuda is None:
+        return f"PyTorch {torch.__version__} was built without CUDA; install a CUDA build"
+    if torch.cuda.device_count() == 0:
+        return "no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    return None

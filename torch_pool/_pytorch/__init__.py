@@ -1,0 +1,1 @@
+"""Making torch_pool the allocator of PyTorch."""

@@ -1,0 +1,119 @@
+"""Installing the allocator."""
+
+import functools
+import os
+import threading
+import warnings
+from typing import cast
+
+from torch_pool._core.settings import parse_settings, settings_from_environment, to_native
+from torch_pool._loader.extension import missing_cuda, native
+from torch_pool._tracing.recording import record_every_gpu
+
+_TOO_LATE = (
+    "torch_pool cannot replace PyTorch's allocator, because this process has used CUDA already."
+    " Creating a CUDA tensor counts, and so do calls such as torch.cuda.set_device(). Call"
+    " torch_pool.enable() right after `import torch`, before other imports, or start the job with"
+    " TORCH_POOL=1. In a notebook, restart the kernel first."
+)
+
+_lock = threading.RLock()
+_enabled = False
+
+
+def is_enabled() -> bool:
+    """Whether torch_pool is this process's CUDA allocator."""
+    return _enabled
+
+
+def require_enabled() -> None:
+    if not is_enabled():
+        raise RuntimeError(
+            "torch_pool is not enabled: call torch_pool.enable() first, or set TORCH_POOL=1"
+        )
+
+
+def warn_unless_enabled(consequence: str, stacklevel: int) -> None:
+    """`stacklevel` counts from the caller, as it does for `warnings.warn`."""
+    if not is_enabled():
+        warnings.warn(
+            f"{consequence}, because torch_pool is not enabled; call torch_pool.enable() first",
+            stacklevel=stacklevel + 1,
+        )
+
+
+def enable(**settings: object) -> None:
+    """Make torch_pool the CUDA allocator of this process. Call it before anything uses CUDA.
+
+    docs/settings.md lists the settings. They override those in TORCH_POOL, and apply to every
+    device. A later call changes the settings that it names, and no others.
+
+    Raises:
+        ValueError: for an unknown setting or a bad value.
+        RuntimeError: without a GPU, or if CUDA is in use already.
+    """
+    global _enabled
+    given = parse_settings(settings)
+    # This imports torch, whose entry point may come back here, so the lock is taken afterwards.
+    if not is_enabled() and (reason := missing_cuda()):
+        raise RuntimeError(
+            f"torch_pool cannot be enabled: {reason}. To run the same script without a GPU, call"
+            " enable() only `if torch.cuda.is_available()`. To try the pool without one, run"
+            " `torch-pool replay gpt2_fixed --simulate`."
+        )
+    with _lock:
+        if not _enabled:
+            given = {"fences": True} | (settings_from_environment() or {}) | given
+            _install()
+            _enabled = True
+        native().configure(to_native(given | _forced_settings()))
+        if "pinned" in given:
+            native().use_pinned_pool(given["pinned"])
+        if "trace" in given:
+            record_every_gpu(cast("str | None", given["trace"]))
+
+
+def enable_from_environment() -> None:
+    """Enable if TORCH_POOL says so. Without a GPU, only warn: `import torch` must still work."""
+    if is_enabled() or settings_from_environment() is None:
+        return
+    if reason := missing_cuda():
+        _warn_once(f"TORCH_POOL is set, but has no effect: {reason}.")
+    else:
+        enable()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
+
+
+def _install() -> None:
+    import torch
+
+    from torch_pool._sharing import explain_mixed_allocators
+
+    class PagePool(torch.cuda.memory.CUDAPluggableAllocator):
+        def __init__(self) -> None:
+            self._allocator = native().allocator()
+
+    if torch.cuda.is_initialized():
+        raise RuntimeError(_TOO_LATE)
+    allocator = PagePool()
+    try:
+        torch.cuda.memory.change_current_allocator(allocator)
+    except RuntimeError as error:
+        raise RuntimeError(_TOO_LATE) from error
+    native().finish_install()
+    explain_mixed_allocators()
+
+
+def _forced_settings() -> dict[str, object]:
+    variable = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
+    if os.environ.get(variable, "").lower() not in ("1", "y", "yes", "t", "true"):
+        return {}
+    _warn_once(
+        f"{variable} registers every segment with NCCL, and registered pages cannot move, so"
+        " torch_pool uses plain cudaMalloc segments. Unset it to get the page pool."
+    )
+    return {"virtual_memory": False}

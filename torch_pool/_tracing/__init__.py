@@ -1,0 +1,1 @@
+"""Recording traces, and reading traces and PyTorch's snapshots."""
