@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from torch_pool import _errors
 from torch_pool._by_hand.allocation import Allocation
 from torch_pool._by_hand.context import ContextFlags, CudaContext
 from torch_pool._by_hand.cupy_allocator import cupy_allocator
@@ -16,6 +17,16 @@ from torch_pool._control.reservation import MemoryReservation, reserve
 from torch_pool._control.stats import Stats, stats, summary
 from torch_pool._control.tracking import TrackedScope, track
 from torch_pool._core.devices import SimulatedDevice
+from torch_pool._errors import (
+    ClosedError,
+    DriverError,
+    Error,
+    InvalidPointerError,
+    InvalidSizeError,
+    OutOfBoundsError,
+    PauseError,
+    WrongKindError,
+)
 from torch_pool._pytorch.enable import enable, is_enabled
 from torch_pool._pytorch.enable import enable_from_environment as _enable_from_environment
 from torch_pool._pytorch.plain_memory import plain_memory
@@ -66,26 +77,13 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from torch_pool._errors import (
-        BudgetExceeded,
-        ClosedError,
-        DriverError,
-        Error,
-        InvalidPointerError,
-        InvalidSizeError,
-        OutOfBoundsError,
-        OutOfMemoryError,
-        PauseError,
-        WrongKindError,
-    )
+    from torch_pool._errors import BudgetExceeded, OutOfMemoryError
 else:
 
     def __getattr__(name: str) -> object:
-        """The errors derive from PyTorch's, and importing this package must not import that."""
+        """The two errors that derive from PyTorch's, so that only their use imports PyTorch."""
         if name not in __all__:
             raise AttributeError(f"module 'torch_pool' has no attribute {name!r}")
-        from torch_pool import _errors
-
         return getattr(_errors, name)
 
 

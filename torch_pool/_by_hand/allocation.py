@@ -9,6 +9,7 @@ from torch_pool._by_hand import views
 from torch_pool._by_hand.device_ptr import DevicePtr
 from torch_pool._by_hand.streams import StreamLike, handle_of
 from torch_pool._core.devices import Device
+from torch_pool._errors import ClosedError, InvalidPointerError, WrongKindError
 
 if TYPE_CHECKING:
     import numpy
@@ -69,8 +70,6 @@ class Allocation:
         try:
             self._cores.pop()
         except IndexError:
-            from torch_pool._errors import InvalidPointerError
-
             raise InvalidPointerError("this allocation was freed already") from None
 
     def device_ptr(self) -> DevicePtr:
@@ -123,8 +122,6 @@ class Allocation:
     def _core(self) -> Any:
         for core in self._cores:
             return core
-        from torch_pool._errors import ClosedError
-
         raise ClosedError("this allocation was freed")
 
     def _host_view(self) -> memoryview:
@@ -133,6 +130,4 @@ class Allocation:
 
     def _refuse(self, kind: Kind, use: str) -> None:
         if self._kind == kind:
-            from torch_pool._errors import WrongKindError
-
             raise WrongKindError(f"{kind} memory cannot be {use}")

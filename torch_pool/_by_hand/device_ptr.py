@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch_pool._by_hand import views
 from torch_pool._by_hand.streams import StreamLike, handle_of
 from torch_pool._core.devices import Device, DeviceLike, resolve
+from torch_pool._errors import InvalidSizeError, OutOfBoundsError, WrongKindError
 from torch_pool._loader.extension import native
 
 if TYPE_CHECKING:
@@ -43,8 +44,6 @@ class DevicePtr:
         """The bytes of a contiguous CUDA tensor, whose storage it keeps alive."""
         import torch
 
-        from torch_pool._errors import InvalidSizeError, WrongKindError
-
         if not isinstance(tensor, torch.Tensor) or not tensor.is_cuda:
             found = getattr(tensor, "device", type(tensor).__name__)
             raise WrongKindError(f"expected a tensor on a GPU, not {found}")
@@ -77,8 +76,6 @@ class DevicePtr:
     def offset_bytes(self, n: int) -> DevicePtr:
         """A pointer `n` bytes further on in the same buffer, or further back if it is negative."""
         if abs(operator.index(n)) >= 1 << 62:
-            from torch_pool._errors import OutOfBoundsError
-
             raise OutOfBoundsError(f"a step of {n} bytes leaves any buffer")
         return DevicePtr(self._core.moved_by(n), self._device)
 
@@ -152,8 +149,6 @@ class DevicePtr:
 def _require_plain_bytes(tensor: torch.Tensor) -> None:
     import torch
 
-    from torch_pool._errors import WrongKindError
-
     if tensor.layout != torch.strided or not tensor.is_contiguous():
         raise WrongKindError("the tensor is not contiguous")
     if tensor.is_conj() or tensor.is_neg():
@@ -164,7 +159,6 @@ def _host_span(buffer: Any, writable: bool = False) -> Any:
     import torch
 
     from torch_pool._by_hand.allocation import Allocation
-    from torch_pool._errors import WrongKindError
 
     if isinstance(buffer, Allocation):
         buffer = buffer._host_view()

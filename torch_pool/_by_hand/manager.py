@@ -6,6 +6,7 @@ import operator
 
 from torch_pool._by_hand.streams import StreamLike, handle_of
 from torch_pool._core.devices import DeviceLike, resolve
+from torch_pool._errors import InvalidPointerError
 from torch_pool._loader.extension import native
 
 
@@ -27,8 +28,6 @@ class MemoryManager:
     def d_free(self, address: int) -> None:
         """Take memory back. Work already queued on its stream may still use it."""
         if not 0 <= operator.index(address) < 1 << 64:
-            from torch_pool._errors import InvalidPointerError
-
             raise InvalidPointerError(f"{address} is not an address")
         self._core.free(address)
 

@@ -9,6 +9,7 @@ from torch_pool._by_hand.streams import StreamLike
 from torch_pool._by_hand.views import DtypeLike
 from torch_pool._core.devices import DeviceLike, resolve
 from torch_pool._core.sizes import format_size
+from torch_pool._errors import ClosedError, WrongKindError
 from torch_pool._loader.extension import native
 
 PoolKind = Literal["device", "host"]
@@ -33,8 +34,6 @@ class MemoryPool:
         mapped: bool = True,
         write_combined: bool = False,
     ) -> None:
-        from torch_pool._errors import WrongKindError
-
         if kind not in ("device", "host"):
             raise WrongKindError(f"the kind of a pool is 'device' or 'host', not {kind!r}")
         flags = bool(portable), bool(mapped), bool(write_combined)
@@ -117,13 +116,9 @@ class MemoryPool:
 
     def _core(self) -> Any:
         if (core := self._open) is None:
-            from torch_pool._errors import ClosedError
-
             raise ClosedError("this MemoryPool is closed")
         return core
 
     def _require(self, kind: PoolKind) -> None:
         if kind != self._kind:
-            from torch_pool._errors import WrongKindError
-
             raise WrongKindError(f"this pool has {self._kind} memory; call alloc_{self._kind}()")

@@ -9,6 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch_pool._core.devices import Device
 from torch_pool._core.sizes import TOO_LARGE
+from torch_pool._errors import (
+    InvalidPointerError,
+    InvalidSizeError,
+    OutOfBoundsError,
+    WrongKindError,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -34,8 +40,6 @@ def dtype_of(dtype: DtypeLike) -> torch.dtype:
 
 
 def bytes_for(count: int, dtype: torch.dtype) -> int:
-    from torch_pool._errors import InvalidSizeError
-
     size = operator.index(count) * dtype.itemsize
     if size <= 0:
         raise InvalidSizeError(f"the count must be more than zero, not {count}")
@@ -96,8 +100,6 @@ def _typed(raw: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...]) -> tor
 
 
 def _checked_shape(core: Any, dtype: torch.dtype, shape: Shape) -> tuple[int, ...]:
-    from torch_pool._errors import InvalidPointerError, InvalidSizeError, OutOfBoundsError
-
     room = core.size // dtype.itemsize
     given = shape if isinstance(shape, Sequence) else [-1 if shape is None else shape]
     sizes = tuple(map(operator.index, given))
@@ -113,7 +115,5 @@ def _checked_shape(core: Any, dtype: torch.dtype, shape: Shape) -> tuple[int, ..
 
 
 def require_gpu(device: Device) -> None:
-    from torch_pool._errors import WrongKindError
-
     if device.is_simulated:
         raise WrongKindError("other libraries cannot view the memory of a simulated device")

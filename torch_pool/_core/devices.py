@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from torch_pool import _errors
 from torch_pool._core.settings import parse_settings, to_native
 from torch_pool._core.sizes import TOO_LARGE, format_size, parse_size
+from torch_pool._errors import InvalidSizeError
 from torch_pool._loader.extension import missing_cuda, native
 
 if TYPE_CHECKING:
@@ -40,8 +42,6 @@ class Device:
     def positive_bytes_of(self, size: object) -> int:
         if type(size) is int and 0 < size < TOO_LARGE:
             return size
-        from torch_pool._errors import InvalidSizeError
-
         try:
             count = self.bytes_of(size)
         except ValueError as error:
@@ -85,12 +85,10 @@ class SimulatedDevice:
 
     @neighbour_bytes.setter
     def neighbour_bytes(self, size: int | str) -> None:
-        from torch_pool._errors import OutOfMemoryError
-
         wanted = self._device.bytes_of(size)
         if not self._driver.set_neighbour(wanted):
             free = self.free_bytes
-            raise OutOfMemoryError(
+            raise _errors.OutOfMemoryError(
                 f"the neighbour cannot hold {format_size(wanted)}: {format_size(free)} is free",
                 requested=wanted,
                 device_free=free,

@@ -1,33 +1,8 @@
-"""The errors of torch_pool's own calls. A tensor that does not fit raises PyTorch's instead."""
-
-import torch
+"""The errors that can be defined without importing PyTorch."""
 
 
 class Error(RuntimeError):
-    """The base of the classes below."""
-
-
-class OutOfMemoryError(Error, torch.OutOfMemoryError):
-    """The device, a `MemoryPool` or the host is full. The fields are those of `OomInfo`."""
-
-    def __init__(
-        self,
-        message: str,
-        *,
-        requested: int = 0,
-        budget: int | None = None,
-        used: int = 0,
-        device_free: int = 0,
-    ) -> None:
-        super().__init__(message)
-        self.requested = requested
-        self.budget = budget
-        self.used = used
-        self.device_free = device_free
-
-
-class BudgetExceeded(OutOfMemoryError):
-    """The request would pass the budget."""
+    """The base of every error of torch_pool."""
 
 
 class InvalidSizeError(Error, ValueError):
