@@ -17,6 +17,7 @@ from torch_pool._control.reservation import MemoryReservation, reserve
 from torch_pool._control.stats import Stats, stats, summary
 from torch_pool._control.tracking import TrackedScope, track
 from torch_pool._core.devices import SimulatedDevice
+from torch_pool._core.enabled import is_enabled
 from torch_pool._errors import (
     ClosedError,
     DriverError,
@@ -27,7 +28,7 @@ from torch_pool._errors import (
     PauseError,
     WrongKindError,
 )
-from torch_pool._pytorch.enable import enable, is_enabled
+from torch_pool._pytorch.enable import enable
 from torch_pool._pytorch.enable import enable_from_environment as _enable_from_environment
 from torch_pool._pytorch.plain_memory import plain_memory
 from torch_pool._tracing.recording import mark_step

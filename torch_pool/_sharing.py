@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
-from torch_pool._pytorch.enable import is_enabled
+from torch_pool._core.enabled import is_enabled
 
 
 def explain_mixed_allocators() -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torch_pool._by_hand import views
 from torch_pool._by_hand.device_ptr import DevicePtr
+from torch_pool._by_hand.host_span import HostMemoryOwner
 from torch_pool._by_hand.streams import StreamLike, handle_of
 from torch_pool._core.devices import Device
 from torch_pool._errors import ClosedError, InvalidPointerError, WrongKindError
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 Kind = Literal["device", "host", "unified"]
 
 
-class Allocation:
+class Allocation(HostMemoryOwner):
     """`count` elements of `dtype`. It is safe from any thread.
 
     Its memory is freed when it and all its views have gone. `deallocate()` lets go of it early.

@@ -6,6 +6,7 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from torch_pool._by_hand import views
+from torch_pool._by_hand.host_span import host_span, require_plain_bytes
 from torch_pool._by_hand.streams import StreamLike, handle_of
 from torch_pool._core.devices import Device, DeviceLike, resolve
 from torch_pool._errors import InvalidSizeError, OutOfBoundsError, WrongKindError
@@ -47,7 +48,7 @@ class DevicePtr:
         if not isinstance(tensor, torch.Tensor) or not tensor.is_cuda:
             found = getattr(tensor, "device", type(tensor).__name__)
             raise WrongKindError(f"expected a tensor on a GPU, not {found}")
-        _require_plain_bytes(tensor)
+        require_plain_bytes(tensor)
         if tensor.nbytes == 0:
             raise InvalidSizeError("the tensor is empty")
         device = resolve(tensor.device)
@@ -81,20 +82,20 @@ class DevicePtr:
 
     def copy_linear_from_host(self, buffer: object, stream: StreamLike = None) -> None:
         """Copy all of `buffer` here, and wait. It may be bytes, an array or a CPU tensor."""
-        self._core.copy_from_host(_host_span(buffer), handle_of(stream, self._device), True)
+        self._core.copy_from_host(host_span(buffer), handle_of(stream, self._device), True)
 
     def copy_linear_to_host(self, buffer: object, stream: StreamLike = None) -> None:
         """Fill all of `buffer` from here, and wait."""
-        span = _host_span(buffer, writable=True)
+        span = host_span(buffer, writable=True)
         self._core.copy_to_host(span, handle_of(stream, self._device), True)
 
     def copy_linear_from_host_async(self, buffer: object, stream: StreamLike = None) -> None:
         """Queue the copy from pinned memory. Both ends stay alive until it is done."""
-        self._core.copy_from_host(_host_span(buffer), handle_of(stream, self._device), False)
+        self._core.copy_from_host(host_span(buffer), handle_of(stream, self._device), False)
 
     def copy_linear_to_host_async(self, buffer: object, stream: StreamLike = None) -> None:
         """Queue the copy to pinned memory. Both ends stay alive until it is done."""
-        span = _host_span(buffer, writable=True)
+        span = host_span(buffer, writable=True)
         self._core.copy_to_host(span, handle_of(stream, self._device), False)
 
     def copy_linear_from_device(
@@ -144,36 +145,3 @@ class DevicePtr:
 
     def _identity(self) -> tuple[object, ...]:
         return self._device, self.ptr, self._core.offset, self.nbytes
-
-
-def _require_plain_bytes(tensor: torch.Tensor) -> None:
-    import torch
-
-    if tensor.layout != torch.strided or not tensor.is_contiguous():
-        raise WrongKindError("the tensor is not contiguous")
-    if tensor.is_conj() or tensor.is_neg():
-        raise WrongKindError("the tensor's bytes are not its values; resolve its conj or neg bit")
-
-
-def _host_span(buffer: Any, writable: bool = False) -> Any:
-    import torch
-
-    from torch_pool._by_hand.allocation import Allocation
-
-    if isinstance(buffer, Allocation):
-        buffer = buffer._host_view()
-    if isinstance(buffer, torch.Tensor):
-        if buffer.device.type != "cpu":
-            raise WrongKindError(f"expected host memory, not a tensor on {buffer.device}")
-        _require_plain_bytes(buffer)
-        return native().HostSpan(buffer.data_ptr(), buffer.nbytes, buffer.untyped_storage())
-    try:
-        view = memoryview(buffer)
-    except TypeError:
-        kind = type(buffer).__name__
-        raise WrongKindError(f"expected bytes, an array or a CPU tensor, not {kind}") from None
-    if not view.c_contiguous or (writable and view.readonly):
-        raise WrongKindError(
-            f"the buffer is {'read-only' if view.c_contiguous else 'not contiguous'}"
-        )
-    return native().HostSpan(view)

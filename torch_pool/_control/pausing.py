@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch_pool._core.devices import Device, DeviceLike, resolve
+from torch_pool._core.enabled import warn_unless_enabled
 from torch_pool._core.sizes import format_size
 from torch_pool._loader.extension import native
-from torch_pool._pytorch.enable import warn_unless_enabled
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 
 from torch_pool._core.devices import Device, DeviceLike, resolve
+from torch_pool._core.enabled import warn_unless_enabled
 from torch_pool._core.sizes import format_size, parse_duration
-from torch_pool._pytorch.enable import warn_unless_enabled
 
 
 class MemoryReservation:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from torch_pool._core.devices import DeviceLike, SimulatedDevice, index_of, resolve
+from torch_pool._core.enabled import require_enabled
 from torch_pool._core.sizes import format_size
 from torch_pool._loader.extension import native
-from torch_pool._pytorch.enable import require_enabled
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch_pool._core.devices import Device, DeviceLike, resolve
+from torch_pool._core.enabled import require_enabled
 from torch_pool._core.sizes import format_size
-from torch_pool._pytorch.enable import require_enabled
 
 
 class TrackedScope:

@@ -6,6 +6,7 @@ import threading
 import warnings
 from typing import cast
 
+from torch_pool._core.enabled import is_enabled, mark_enabled
 from torch_pool._core.settings import parse_settings, settings_from_environment, to_native
 from torch_pool._loader.extension import missing_cuda, native
 from torch_pool._tracing.recording import record_every_gpu
@@ -18,28 +19,6 @@ _TOO_LATE = (
 )
 
 _lock = threading.RLock()
-_enabled = False
-
-
-def is_enabled() -> bool:
-    """Whether torch_pool is this process's CUDA allocator."""
-    return _enabled
-
-
-def require_enabled() -> None:
-    if not is_enabled():
-        raise RuntimeError(
-            "torch_pool is not enabled: call torch_pool.enable() first, or set TORCH_POOL=1"
-        )
-
-
-def warn_unless_enabled(consequence: str, stacklevel: int) -> None:
-    """`stacklevel` counts from the caller, as it does for `warnings.warn`."""
-    if not is_enabled():
-        warnings.warn(
-            f"{consequence}, because torch_pool is not enabled; call torch_pool.enable() first",
-            stacklevel=stacklevel + 1,
-        )
 
 
 def enable(**settings: object) -> None:
@@ -52,7 +31,6 @@ def enable(**settings: object) -> None:
         ValueError: for an unknown setting or a bad value.
         RuntimeError: without a GPU, or if CUDA is in use already.
     """
-    global _enabled
     given = parse_settings(settings)
     # This imports torch, whose entry point may come back here, so the lock is taken afterwards.
     if not is_enabled() and (reason := missing_cuda()):
@@ -62,10 +40,10 @@ def enable(**settings: object) -> None:
             " `torch-pool replay gpt2_fixed --simulate`."
         )
     with _lock:
-        if not _enabled:
+        if not is_enabled():
             given = {"fences": True} | (settings_from_environment() or {}) | given
             _install()
-            _enabled = True
+            mark_enabled()
         native().configure(to_native(given | _forced_settings()))
         if "pinned" in given:
             native().use_pinned_pool(given["pinned"])

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torch_pool._core.enabled import is_enabled
 from torch_pool._loader.extension import native
-from torch_pool._pytorch.enable import is_enabled
 
 
 @contextmanager
