@@ -18,7 +18,8 @@ def imported_by(module):
         if isinstance(node, ast.ImportFrom):
             for alias in node.names:
                 whole = f"{node.module}.{alias.name}"
-                yield whole if whole in FILES else node.module
+                if whole != "torch_pool._native":  # A stub, for type checking only.
+                    yield whole if whole in FILES else node.module
 
 
 def layer_of(module):

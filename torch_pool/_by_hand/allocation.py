@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     import numpy
     import torch
 
+    from torch_pool import _native
+
 Kind = Literal["device", "host", "unified"]
 
 
@@ -27,7 +29,7 @@ class Allocation(HostMemoryOwner):
 
     def __init__(
         self,
-        allocate: Callable[[int, int], Any],
+        allocate: Callable[[int, int], _native.DevicePtr],
         device: Device,
         kind: Kind,
         count: int,
@@ -39,11 +41,11 @@ class Allocation(HostMemoryOwner):
         self._kind = kind
         self._device = device
         self._cores = [allocate(self._nbytes, handle_of(stream, device))]
-        self._exported: Any = None
+        self._exported: _native.DevicePtr | None = None
 
     @property
     def ptr(self) -> int:
-        return int(self._core().address)
+        return self._core().address
 
     @property
     def nbytes(self) -> int:
@@ -120,7 +122,7 @@ class Allocation(HostMemoryOwner):
         place = f"at {self.ptr:#x}" if self._cores else "freed"
         return f"<Allocation: {self.count} of {self._dtype} in {self._kind} memory, {place}>"
 
-    def _core(self) -> Any:
+    def _core(self) -> _native.DevicePtr:
         for core in self._cores:
             return core
         raise ClosedError("this allocation was freed")

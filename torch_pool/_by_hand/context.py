@@ -66,7 +66,7 @@ class CudaContext:
     @property
     def handle(self) -> int:
         """The `CUcontext`."""
-        return int(self._core.handle())
+        return self._core.handle()
 
     @property
     def device_id(self) -> int:
@@ -89,16 +89,16 @@ class CudaContext:
 
     @property
     def closed(self) -> bool:
-        return bool(self._core.is_closed())
+        return self._core.is_closed()
 
     @property
     def total_bytes(self) -> int:
-        return int(self._device.core.capacity)
+        return self._device.core.capacity
 
     @property
     def free_bytes(self) -> int:
         """What any process could take from the device now."""
-        return int(self._core.free_memory())
+        return self._core.free_memory()
 
     @property
     def used_bytes(self) -> int:

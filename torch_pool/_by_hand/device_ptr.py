@@ -15,6 +15,8 @@ from torch_pool._loader.extension import native
 if TYPE_CHECKING:
     import torch
 
+    from torch_pool import _native
+
 _CUDA_IN_DLPACK = 2
 
 
@@ -25,7 +27,7 @@ class DevicePtr:
     stream by default.
     """
 
-    def __init__(self, core: Any, device: Device) -> None:
+    def __init__(self, core: _native.DevicePtr, device: Device) -> None:
         if not isinstance(core, native().DevicePtr):
             raise TypeError("make a DevicePtr with DevicePtr.alloc() or DevicePtr.from_tensor()")
         self._core = core
@@ -62,17 +64,17 @@ class DevicePtr:
 
     @property
     def ptr(self) -> int:
-        return int(self._core.address)
+        return self._core.address
 
     @property
     def nbytes(self) -> int:
         """From this pointer to the end of the buffer."""
-        return int(self._core.size)
+        return self._core.size
 
     @property
     def shared_count(self) -> int:
         """The pointers, views and queued copies that keep the buffer alive."""
-        return int(self._core.shared_count())
+        return self._core.shared_count()
 
     def offset_bytes(self, n: int) -> DevicePtr:
         """A pointer `n` bytes further on in the same buffer, or further back if it is negative."""

@@ -11,6 +11,8 @@ from torch_pool._loader.extension import native
 if TYPE_CHECKING:
     import torch
 
+    from torch_pool import _native
+
 
 class HostMemoryOwner(abc.ABC):
     """An object of torch_pool's whose bytes a copy may read or write from the host."""
@@ -29,7 +31,7 @@ def require_plain_bytes(tensor: torch.Tensor) -> None:
         raise WrongKindError("the tensor's bytes are not its values; resolve its conj or neg bit")
 
 
-def host_span(buffer: Any, writable: bool = False) -> Any:
+def host_span(buffer: Any, writable: bool = False) -> _native.HostSpan:
     import torch
 
     if isinstance(buffer, HostMemoryOwner):

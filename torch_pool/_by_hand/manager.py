@@ -23,7 +23,7 @@ class MemoryManager:
     def d_malloc(self, nbytes: int | str, stream: StreamLike = None) -> int:
         """The address of new memory for work on `stream`: by default, PyTorch's current one."""
         size = self._device.positive_bytes_of(nbytes)
-        return int(self._core.allocate(size, handle_of(stream, self._device)))
+        return self._core.allocate(size, handle_of(stream, self._device))
 
     def d_free(self, address: int) -> None:
         """Take memory back. Work already queued on its stream may still use it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from torch_pool._by_hand.allocation import Allocation
 from torch_pool._by_hand.streams import StreamLike
@@ -11,6 +11,9 @@ from torch_pool._core.devices import DeviceLike, resolve
 from torch_pool._core.sizes import format_size
 from torch_pool._errors import ClosedError, WrongKindError
 from torch_pool._loader.extension import native
+
+if TYPE_CHECKING:
+    from torch_pool import _native
 
 PoolKind = Literal["device", "host"]
 
@@ -44,7 +47,9 @@ class MemoryPool:
         self._size = -(-self._device.positive_bytes_of(size) // _ALIGNMENT) * _ALIGNMENT
         slab = self._device.core, self._size, self._device.current_stream()
         pool = native().FixedPool
-        self._open = pool.on_device(*slab) if kind == "device" else pool.on_host(*slab, *flags)
+        self._open: _native.FixedPool | None = (
+            pool.on_device(*slab) if kind == "device" else pool.on_host(*slab, *flags)
+        )
 
     @classmethod
     def with_size(
@@ -68,7 +73,7 @@ class MemoryPool:
 
     @property
     def used_bytes(self) -> int:
-        return int(self._core().usage()[0])
+        return self._core().usage()[0]
 
     @property
     def free_bytes(self) -> int:
@@ -77,7 +82,7 @@ class MemoryPool:
     @property
     def largest_free_bytes(self) -> int:
         """The most that one allocation could get now."""
-        return int(self._core().usage()[1])
+        return self._core().usage()[1]
 
     def allocate(
         self, count: int, dtype: DtypeLike = "uint8", stream: StreamLike = None
@@ -114,7 +119,7 @@ class MemoryPool:
         slab = f"{format_size(self._size)} of {self._kind} memory"
         return f"<MemoryPool: {slab} for {self._device}, {state}>"
 
-    def _core(self) -> Any:
+    def _core(self) -> _native.FixedPool:
         if (core := self._open) is None:
             raise ClosedError("this MemoryPool is closed")
         return core

@@ -10,32 +10,34 @@ from torch_pool._core.devices import Device
 if TYPE_CHECKING:
     import torch
 
+    from torch_pool import _native
+
 StreamLike: TypeAlias = "torch.cuda.Stream | CudaStream | int | None"
 
 
 class CudaStream:
     """A stream from `CudaContext.create_stream`. On a GPU it is a `torch.cuda.Stream` too."""
 
-    _core: Any
+    _core: _native.OwnedStream
     _owner: Device
 
     @property
     def handle(self) -> int:
-        return int(self._core.handle())
+        return self._core.handle()
 
     @property
     def priority(self) -> int:
         """As the driver has it. Lower runs first."""
-        return int(self._core.priority())
+        return self._core.priority()
 
     @property
     def non_blocking(self) -> bool:
         """Whether its work is free of the default stream's order."""
-        return bool(self._core.non_blocking())
+        return self._core.non_blocking()
 
     @property
     def destroyed(self) -> bool:
-        return bool(self._core.is_destroyed())
+        return self._core.is_destroyed()
 
     def synchronize(self) -> None:
         self._core.synchronize()
@@ -56,7 +58,7 @@ def _gpu_stream_class() -> Any:
     return type("CudaStream", (CudaStream, torch.cuda.ExternalStream), {"__module__": __name__})
 
 
-def wrap_stream(device: Device, core: Any) -> CudaStream:
+def wrap_stream(device: Device, core: _native.OwnedStream) -> CudaStream:
     stream: CudaStream = (
         CudaStream() if device.is_simulated else _gpu_stream_class()(core.handle(), device.ordinal)
     )

@@ -19,6 +19,8 @@ from torch_pool._errors import (
 if TYPE_CHECKING:
     import torch
 
+    from torch_pool import _native
+
 DtypeLike: TypeAlias = "torch.dtype | str | type | Any"  # The last is NumPy's.
 Shape: TypeAlias = "int | Sequence[int] | None"
 
@@ -48,7 +50,9 @@ def bytes_for(count: int, dtype: torch.dtype) -> int:
     return size
 
 
-def cuda_array_interface(core: Any, device: Device, dtype: torch.dtype) -> dict[str, Any]:
+def cuda_array_interface(
+    core: _native.DevicePtr, device: Device, dtype: torch.dtype
+) -> dict[str, Any]:
     import torch
 
     require_gpu(device)
@@ -70,7 +74,7 @@ def cuda_array_interface(core: Any, device: Device, dtype: torch.dtype) -> dict[
 class _Bytes:
     """What a tensor holds on to: a reference of its own to the buffer."""
 
-    def __init__(self, core: Any, device: Device) -> None:
+    def __init__(self, core: _native.DevicePtr, device: Device) -> None:
         import torch
 
         self._core = core.moved_by(0)
@@ -78,7 +82,9 @@ class _Bytes:
         self.__cuda_array_interface__ = interface | {"stream": None}
 
 
-def device_tensor(core: Any, device: Device, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
+def device_tensor(
+    core: _native.DevicePtr, device: Device, dtype: torch.dtype, shape: Shape
+) -> torch.Tensor:
     import torch
 
     source = _Bytes(core, device)
@@ -87,7 +93,9 @@ def device_tensor(core: Any, device: Device, dtype: torch.dtype, shape: Shape) -
     return _typed(torch.as_tensor(source, device=f"cuda:{device.ordinal}"), dtype, sizes)
 
 
-def host_tensor(core: Any, device: Device, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
+def host_tensor(
+    core: _native.DevicePtr, device: Device, dtype: torch.dtype, shape: Shape
+) -> torch.Tensor:
     import torch
 
     sizes = _checked_shape(core, dtype, shape)
@@ -99,7 +107,7 @@ def _typed(raw: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...]) -> tor
     return raw[: math.prod(sizes) * dtype.itemsize].view(dtype).view(sizes)
 
 
-def _checked_shape(core: Any, dtype: torch.dtype, shape: Shape) -> tuple[int, ...]:
+def _checked_shape(core: _native.DevicePtr, dtype: torch.dtype, shape: Shape) -> tuple[int, ...]:
     room = core.size // dtype.itemsize
     given = shape if isinstance(shape, Sequence) else [-1 if shape is None else shape]
     sizes = tuple(map(operator.index, given))

@@ -43,7 +43,7 @@ def _findings() -> Iterator[Finding]:
     yield _check("ninja", compiler.find_ninja, verdict)
     if torch.version.cuda is not None:
         yield _check("CUDA headers", _header_folders, verdict)
-    build = _check("binary", lambda: str(native().__file__), "problem")
+    build = _check("binary", lambda: native().__file__, "problem")
     yield build
     yield from _environment()
     if reason := missing_cuda():

@@ -1,12 +1,17 @@
 """The `plot` command."""
 
+from __future__ import annotations
+
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch_pool._cli import replay
 from torch_pool._core.sizes import GIB, MIB, format_size
 from torch_pool._tracing import jobs
+
+if TYPE_CHECKING:
+    from torch_pool import _native
 
 LIVE, HELD = "#0072b2", "#d55e00"
 _COLOURS = {"live": LIVE, "pending": "#cc79a7", "free": "#f0b860", "no pages": "#e8e8e8"}
@@ -45,7 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _draw_timeline(axes: Any, job: jobs.Job, result: Any, portrait: dict[str, Any]) -> None:
+def _draw_timeline(
+    axes: Any, job: jobs.Job, result: _native.ReplayResult, portrait: _native.Portrait
+) -> None:
     events, live, held = zip((0, 0, 0), *portrait["samples"], strict=True)
     unit, name = (GIB, "GiB") if max(held) >= GIB else (MIB, "MiB")
     axes.fill_between(events, [size / unit for size in live], step="pre", color=LIVE, label="live")

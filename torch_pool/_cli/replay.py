@@ -1,11 +1,13 @@
 """The `replay` command."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch_pool._cli.terminal import print_table, progress
 from torch_pool._control.stats import Stats, format_activity, format_stats, memory_rows
@@ -14,6 +16,9 @@ from torch_pool._core.sizes import GIB, MIB, Size, format_size, parse_size
 from torch_pool._loader.extension import missing_cuda, native
 from torch_pool._tracing import jobs
 from torch_pool._tracing.jobs import Job
+
+if TYPE_CHECKING:
+    from torch_pool import _native
 
 _SIMULATED_CAPACITY = 80 * GIB
 _LARGEST_CAPACITY = 8 << 40
@@ -39,7 +44,9 @@ class Conditions:
         if not 0 <= self.lag < 1 << 32 or (self.lag and not self.simulate):
             raise ValueError("--lag takes a count from zero up, and needs --simulate")
 
-    def play(self, job: Job, label: str = "Replaying", portrays: bool = False) -> Any:
+    def play(
+        self, job: Job, label: str = "Replaying", portrays: bool = False
+    ) -> _native.ReplayResult:
         """The native result of one replay, on a pool of its own."""
         with progress(label, len(job.trace)) as advance:
             if not self.simulate:
@@ -54,7 +61,7 @@ def _capacity_for(job: Job) -> int:
     """A snapshot may come from a larger card, and the question is what it would hold."""
     if job.snapshot is None:
         return _SIMULATED_CAPACITY
-    return min(max(_SIMULATED_CAPACITY, 2 * int(job.trace.peak_live)), _LARGEST_CAPACITY)
+    return min(max(_SIMULATED_CAPACITY, 2 * job.trace.peak_live), _LARGEST_CAPACITY)
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
@@ -152,7 +159,7 @@ def smallest_capacity(job: Job, conditions: Conditions) -> int | None:
     while enough - short > 1:
         middle = (short + enough) // 2
         short, enough = (short, middle) if fits(middle) else (middle, enough)
-    return int(enough * _PAGE)
+    return enough * _PAGE
 
 
 def _findings(name: str, report: dict[str, Any]) -> list[str]:

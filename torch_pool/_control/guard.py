@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from torch_pool._control.pressure import Listener, Listeners, Pressure
 from torch_pool._core.devices import Device, DeviceLike, resolve
@@ -74,8 +75,7 @@ class MemoryGuard:
     @property
     def budget(self) -> int | None:
         """The cap on the bytes held, or None. It is PyTorch's memory fraction, in bytes."""
-        budget: int | None = self._core.budget()
-        return budget
+        return self._core.budget()
 
     @budget.setter
     def budget(self, size: int | str | None) -> None:
@@ -92,8 +92,9 @@ class MemoryGuard:
         return self.stats().pressure
 
     def stats(self) -> GuardStats:
-        fields = self._core.account()
-        return GuardStats(**fields | {"pressure": Pressure(fields["pressure"])})
+        account = self._core.account()
+        fields: dict[str, Any] = {**account, "pressure": Pressure(account["pressure"])}
+        return GuardStats(**fields)
 
     def empty_cache(self) -> None:
         """Give this device's idle memory back, except what is reserved."""
@@ -184,12 +185,12 @@ class MemoryGuard:
     @property
     def paused(self) -> bool:
         """Whether the watchdog last saw less free memory than its threshold."""
-        return bool(self._core.is_paused())
+        return self._core.is_paused()
 
     def wait_if_paused(self, timeout: float | str | None = None) -> bool:
         """Wait while `paused`. Returns False if `timeout` seconds pass first."""
         seconds = math.inf if timeout is None else parse_duration(timeout)
-        return bool(self._core.wait_if_paused(seconds))
+        return self._core.wait_if_paused(seconds)
 
     def __repr__(self) -> str:
         return f"<MemoryGuard of {self._device}>"

@@ -44,7 +44,7 @@ def pause(tag: str | None = None, *, keep: bool = True, device: DeviceLike = Non
             " MemPool's own allocator cannot be paused",
             stacklevel=2,
         )
-    return int(released)
+    return released
 
 
 def resume(
@@ -59,7 +59,7 @@ def resume(
         PauseError: for an unknown tag, if it is not paused, or during a capture.
     """
     tag, target = _checked(tag), _target(device)
-    taken = int(target.core.resume(tag, target.current_stream()))
+    taken = target.core.resume(tag, target.current_stream())
     if free_host_memory:
         target.core.release_stash_buffers()
     return taken
@@ -71,7 +71,7 @@ def unspill(device: DeviceLike = None) -> int:
     It waits for the device. No other thread may use those tensors meanwhile.
     """
     target = resolve(device)
-    return int(target.core.unspill(target.current_stream()))
+    return target.core.unspill(target.current_stream())
 
 
 def _checked(tag: str | None) -> str | None:

@@ -1,11 +1,16 @@
 """How close a device is to its limit, and telling listeners when that changes."""
 
+from __future__ import annotations
+
 import atexit
 import enum
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch_pool import _native
 
 
 class Pressure(enum.IntEnum):
@@ -27,7 +32,7 @@ Listener = Callable[[Pressure], object]
 class Listeners:
     """Calls them on a thread that exists only while there are any."""
 
-    def __init__(self, core: Any) -> None:
+    def __init__(self, core: _native.Guard) -> None:
         self._core = core
         self._lock = threading.RLock()
         self._listeners: dict[object, Listener] = {}

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from typing import TYPE_CHECKING
 
 from torch_pool._core.devices import Device, DeviceLike, resolve
 from torch_pool._core.enabled import warn_unless_enabled
 from torch_pool._core.sizes import format_size, parse_duration
+
+if TYPE_CHECKING:
+    from torch_pool import _native
 
 
 class MemoryReservation:
@@ -24,7 +28,7 @@ class MemoryReservation:
     @property
     def reserved_bytes(self) -> int:
         """Zero once released."""
-        return int(self._device.core.reserved(self._id))
+        return self._device.core.reserved(self._id)
 
     @property
     def device_ordinal(self) -> int:
@@ -45,7 +49,7 @@ class MemoryReservation:
         return f"<MemoryReservation: {size}, on {self._device}>"
 
 
-def _release(device: Device, reservation: object) -> None:
+def _release(device: Device, reservation: _native.ReservationId) -> None:
     device.core.release(reservation, device.current_stream())
 
 

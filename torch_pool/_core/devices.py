@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from torch_pool import _errors
 from torch_pool._core.settings import parse_settings, to_native
@@ -15,6 +15,8 @@ from torch_pool._loader.extension import missing_cuda, native
 if TYPE_CHECKING:
     import torch
 
+    from torch_pool import _native
+
 DeviceLike: TypeAlias = "int | str | torch.device | SimulatedDevice | None"
 
 
@@ -22,19 +24,19 @@ DeviceLike: TypeAlias = "int | str | torch.device | SimulatedDevice | None"
 class Device:
     """One GPU or simulated device. There is one such object for each."""
 
-    core: Any  # The native guard, which owns the pool.
+    core: _native.Guard  # It owns the pool.
     ordinal: int = 0
     is_simulated: bool = False
-    guard: Any = None  # Its `MemoryGuard`, once someone has asked for that.
+    guard: Any = None  # Its `MemoryGuard`, from the first call of `guard()` on.
 
     def current_stream(self) -> int:
-        return 0 if self.is_simulated else int(native().current_stream(self.ordinal))
+        return 0 if self.is_simulated else native().current_stream(self.ordinal)
 
     def configure(self, settings: Mapping[str, object]) -> None:
         """`settings` are parsed already."""
         self.core.configure(to_native(settings), self.current_stream())
         if "trace" in settings:
-            self.core.trace_to(settings["trace"])
+            self.core.trace_to(cast("str | None", settings["trace"]))
 
     def bytes_of(self, size: object) -> int:
         return parse_size(size).of(self.core.capacity)
@@ -71,17 +73,17 @@ class SimulatedDevice:
 
     @property
     def capacity(self) -> int:
-        return int(self._device.core.capacity)
+        return self._device.core.capacity
 
     @property
     def free_bytes(self) -> int:
         """What another process could take now."""
-        return int(self._driver.free_memory())
+        return self._driver.free_memory()
 
     @property
     def neighbour_bytes(self) -> int:
         """What an imagined other process holds. Setting it raises if too little is free."""
-        return int(self._driver.neighbour())
+        return self._driver.neighbour()
 
     @neighbour_bytes.setter
     def neighbour_bytes(self, size: int | str) -> None:

@@ -1,20 +1,25 @@
 """Loading the native module that matches the installed PyTorch."""
 
+from __future__ import annotations
+
 import atexit
 import ctypes
 import functools
 import importlib.util
 import threading
 from pathlib import Path
-from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 from torch_pool._loader import cache
+
+if TYPE_CHECKING:
+    from torch_pool import _native
 
 _lock = threading.Lock()
 
 
 @functools.cache
-def native() -> ModuleType:
+def native() -> _native.Module:
     """The native module, compiled first if no binary matches."""
     import torch  # noqa: F401 - it brings the libraries that the module links against.
 
@@ -23,7 +28,7 @@ def native() -> ModuleType:
 
 
 @functools.cache
-def _load_once() -> ModuleType:
+def _load_once() -> _native.Module:
     binary = cache.existing_binary()
     if binary is None or not _loads(binary):
         binary = cache.cached_binary(works=_loads)
@@ -42,13 +47,13 @@ def _loads(binary: Path) -> bool:
     return True
 
 
-def _load(binary: Path) -> ModuleType:
+def _load(binary: Path) -> _native.Module:
     spec = importlib.util.spec_from_file_location("torch_pool._native", binary)
     assert spec is not None
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return module
+    return cast("_native.Module", module)
 
 
 def missing_cuda() -> str | None:

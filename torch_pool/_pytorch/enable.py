@@ -46,7 +46,7 @@ def enable(**settings: object) -> None:
             mark_enabled()
         native().configure(to_native(given | _forced_settings()))
         if "pinned" in given:
-            native().use_pinned_pool(given["pinned"])
+            native().use_pinned_pool(bool(given["pinned"]))
         if "trace" in given:
             record_every_gpu(cast("str | None", given["trace"]))
 

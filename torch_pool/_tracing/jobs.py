@@ -1,5 +1,7 @@
 """Finding and reading trace files and snapshots."""
 
+from __future__ import annotations
+
 import codecs
 import gzip
 import io
@@ -11,10 +13,13 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch_pool._core.sizes import MIB, format_size
 from torch_pool._loader.extension import native
+
+if TYPE_CHECKING:
+    from torch_pool import _native
 
 SHIPPED = {
     path.name.removesuffix(".trace.xz"): path
@@ -31,7 +36,7 @@ class Job:
     """A parsed trace and, if it came from a snapshot, what else that says."""
 
     name: str
-    trace: Any
+    trace: _native.Trace
     snapshot: dict[str, Any] | None = None
 
 
