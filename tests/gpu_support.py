@@ -4,11 +4,11 @@ import contextlib
 import sys
 
 import torch
-from support import ROOT, run
+from support import GIB, ROOT, run
 
-from benchmarks.device import capped, gibibytes, keep_busy
 
-__all__ = ["capped", "gibibytes", "keep_busy", "mebibytes", "program", "without_host_wait"]
+def gibibytes(size):
+    return torch.empty(int(size * GIB), dtype=torch.uint8, device="cuda")
 
 
 def mebibytes(size, value=None):
@@ -19,6 +19,22 @@ def mebibytes(size, value=None):
 def program(name, *arguments, **options):
     """Run one of tests/gpu/programs in a process of its own."""
     return run(sys.executable, ROOT / "tests/gpu/programs" / name, *arguments, **options)
+
+
+@contextlib.contextmanager
+def capped(size):
+    """A cap on the bytes held, set through PyTorch."""
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, size / total))
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def keep_busy(seconds):
+    """Queue about this much work on the current stream."""
+    torch.cuda._sleep(int(seconds * 1000 * torch.cuda.get_device_properties(0).clock_rate))
 
 
 @contextlib.contextmanager

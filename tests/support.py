@@ -34,7 +34,7 @@ def python(code, *arguments, **options):
 
 
 def native_cases(pattern="*_test.cpp"):
-    files = sorted((ROOT / "tests" / "native").glob(pattern))
+    files = sorted((ROOT / "tests" / "native").rglob(pattern))
     return [name for file in files for name in re.findall(r"^TEST\((\w+)", file.read_text(), re.M)]
 
 

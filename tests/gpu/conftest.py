@@ -1,11 +1,12 @@
 """These tests run with torch_pool enabled, and need a GPU of 32 GiB or more to themselves."""
 
+import gc
+
 import pytest
 import torch
 from support import ROOT, compile_library
 
 import torch_pool
-from benchmarks.device import empty_device
 from torch_pool._loader.extension import missing_cuda
 
 DEFAULTS = {"page_size": "auto", "slack": "0.5%", "max_pending": "off", "budget": "off"}
@@ -25,14 +26,21 @@ def _enabled():
     torch_pool.enable()
 
 
+def _empty_the_device():
+    gc.collect()
+    torch.cuda.synchronize()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture(autouse=True)
 def _fresh_pool():
-    with empty_device():
-        pass
+    _empty_the_device()
     torch_pool.enable(**DEFAULTS, fences=True, virtual_memory=True)
     torch.cuda.reset_accumulated_memory_stats()
-    with empty_device():
-        yield
+    torch.cuda.reset_peak_memory_stats()
+    yield
+    _empty_the_device()
 
 
 @pytest.fixture(scope="session")

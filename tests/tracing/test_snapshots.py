@@ -1,4 +1,4 @@
-"""Replaying PyTorch's snapshots. tests/gpu/test_traces.py does it with real ones."""
+"""Replaying PyTorch's snapshots. tests/gpu/tracing/test_traces.py does it with real ones."""
 
 import gzip
 import json

@@ -20,7 +20,7 @@ sys.exit(main(["doctor"]))
 def fake_driver(tmp_path_factory):
     if torch.version.cuda is None:
         pytest.skip("needs a CUDA build of PyTorch")
-    source = ROOT / "tests/fake_libcuda.cpp"
+    source = ROOT / "tests/cli/fake_libcuda.cpp"
     calls = set(re.findall(r"X\((cu\w+)\)", (ROOT / "csrc/driver/cuda_api.h").read_text()))
     stubs = calls - set(re.findall(r"CUresult (\w+)\(", source.read_text()))
     flags = [f"-Wl,--defsym={name}{suffix}=succeed" for name in stubs for suffix in ("", "_v2")]
