@@ -1,5 +1,5 @@
 # Each target sets up what it needs in build/venv, on top of what PYTHON has installed already.
-# ARGS goes to pytest or to the benchmarks.
+# ARGS goes to pytest or to the benchmarks. LIBRARIES names more packages for test-gpu to install.
 
 PYTHON ?= python3
 OPERATIONS ?= 10000000
@@ -21,8 +21,8 @@ test:
 	$(RUN) -m pytest $(ARGS)
 
 test-gpu:
-	$(NEED) $(TEST)
-	$(RUN) -m pytest tests/gpu $(ARGS)
+	$(NEED) $(TEST) $(LIBRARIES)
+	$(RUN) -m pytest tests/gpu -rfEs $(ARGS)
 
 stress:
 	$(MAKE) -s -j$(shell nproc) -C tests/native

@@ -103,7 +103,7 @@ def test_damaged_pickles(tmp_path, data):
         outcome = str(len(jobs.load(str(tmp_path / "snapshot")).trace))
     except ValueError as error:
         outcome = str(error)
-    assert "Traceback" not in outcome
+    assert "reader crashed" not in outcome
 
 
 values = st.from_regex(

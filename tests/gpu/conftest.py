@@ -1,6 +1,7 @@
 """These tests run with torch_pool enabled, and need a GPU of 32 GiB or more to themselves."""
 
 import gc
+import re
 
 import pytest
 import torch
@@ -17,6 +18,16 @@ DEFAULTS |= {
     "spill": "off",
     "pinned": "on",
 }
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = " ".join(str(each.longrepr[2]) for each in terminalreporter.stats.get("skipped", []))
+    if missing := sorted(set(re.findall(r"could not import '(\w+)", reasons))):
+        terminalreporter.write_line(
+            f"NOT TESTED, because they are not installed: {', '.join(missing)}."
+            " docs/developing.md says how to add them.",
+            yellow=True,
+        )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,6 +9,7 @@ import pytest
 from support import GIB
 
 from torch_pool._cli import main
+from torch_pool._tracing import snapshot_reader
 
 BASE = 1 << 40
 
@@ -130,3 +131,11 @@ def test_code_in_a_pickle_is_never_run(replay, tmp_path):
 )
 def test_a_bad_snapshot_names_the_cause(replay, content, cause):
     assert cause in replay(content)
+
+
+@pytest.mark.parametrize("crash", ["import os; os.abort()", "raise KeyError"])
+def test_a_crash_of_the_reader_is_not_blamed_on_the_file(replay, monkeypatch, tmp_path, crash):
+    no_core_file = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
+    (tmp_path / "reader.py").write_text(f"{no_core_file}\n{crash}")
+    monkeypatch.setattr(snapshot_reader, "__file__", str(tmp_path / "reader.py"))
+    assert "the snapshot reader crashed" in replay(SNAPSHOT)

@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import lzma
+import signal
 import subprocess
 import sys
 import zlib
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_pool._core.sizes import MIB, format_size
 from torch_pool._loader.extension import native
+from torch_pool._tracing import snapshot_reader
 
 if TYPE_CHECKING:
     from torch_pool import _native
@@ -102,12 +104,16 @@ def _decode(data: bytes) -> str:
 
 
 def _convert_snapshot(data: bytes, device: int | None) -> tuple[dict[str, Any], str]:
-    reader = [sys.executable, "-I", "-S", str(Path(__file__).with_name("snapshot_reader.py"))]
+    reader = [sys.executable, "-I", "-S", snapshot_reader.__file__]
     chosen = [] if device is None else [str(device)]
     result = subprocess.run([*reader, *chosen], input=data, capture_output=True, check=False)
-    if result.returncode == 1:
-        raise ValueError(result.stderr.decode(errors="replace").strip())
-    if result.returncode != 0:
+    status, message = result.returncode, result.stderr.decode(errors="replace").strip()
+    if status == snapshot_reader.REFUSED:
+        raise ValueError(message)
+    # The kernel enforces the reader's time limit, and the host's memory, with these signals.
+    if status in (snapshot_reader.TOO_COSTLY, -signal.SIGXCPU, -signal.SIGKILL):
         raise ValueError("the pickle takes far more time or memory than a snapshot of its size")
+    if status != 0:
+        raise ValueError(f"the snapshot reader crashed with status {status}\n{message}".strip())
     facts, _, text = result.stdout.decode().partition("\n")
     return json.loads(facts), text

@@ -15,6 +15,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+# Exit statuses. Python itself uses 1 for an uncaught exception, and 2 for a missing script.
+REFUSED = 3
+TOO_COSTLY = 4
+
 _MEMORY_PER_BYTE = 64
 _BYTES_PER_SECOND = 2 << 20
 _GROWTH = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
@@ -187,9 +191,10 @@ def _main() -> None:
     try:
         facts, trace = convert(load(data), int(sys.argv[1]) if sys.argv[1:] else None)
     except SnapshotError as error:
-        sys.exit(str(error))
+        print(error, file=sys.stderr)
+        sys.exit(REFUSED)
     except (MemoryError, RecursionError):
-        sys.exit(2)
+        sys.exit(TOO_COSTLY)
     sys.stdout.write(f"{json.dumps(facts)}\n{trace}")
 
 

@@ -28,9 +28,9 @@ def test_calls_that_visit_every_device_create_no_context():
     import torch, torch_pool
     torch_pool.enable()
     cuda = torch.cuda
-    calls = [cuda.init, cuda.empty_cache, cuda.memory_snapshot, cuda.memory_stats]
-    for call in (*calls, torch_pool.stats):
+    calls = [cuda.init, cuda.memory._record_memory_history, cuda.empty_cache]
+    for call in (*calls, cuda.memory_snapshot, cuda.memory_stats, torch_pool.stats):
         call()
         print(torch._C._cuda_hasPrimaryContext(0))
     """
-    assert python(code).stdout.split() == ["False"] * 5
+    assert python(code).stdout.split() == ["False"] * 6
