@@ -88,5 +88,6 @@ else:
         return getattr(_errors, name)
 
 
-# PyTorch's entry point does this too, but not from a checkout or with autoloading turned off.
+# `import torch` acts on TORCH_POOL too, but only if this package is installed and PyTorch's
+# autoloading is on.
 _enable_from_environment()

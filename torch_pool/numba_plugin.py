@@ -29,8 +29,9 @@ class NumbaMemoryManager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
 
     def memalloc(self, size: int) -> Any:
         ordinal = int(self.context.device.id)
-        # Numba does not say which stream the array is for. Its own streams are blocking ones, so
-        # the default stream can order them all behind the memory's last user.
+        # Numba does not say which stream the array is for, so allocate for the default stream.
+        # Numba's own streams are blocking, so they can be made to wait for that one, where the
+        # memory's last user may still be running.
         owners = [DevicePtr.alloc(max(size, 1), ordinal, stream=0)]
         resolve(ordinal).core.order_blocking_streams()
         address = ctypes.c_void_p(owners[0].ptr)

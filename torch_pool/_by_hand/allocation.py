@@ -40,6 +40,7 @@ class Allocation(HostMemoryOwner):
         self._nbytes = views.bytes_for(count, self._dtype)
         self._kind = kind
         self._device = device
+        # Empty once freed. `list.pop` is atomic, so only one of two racing frees succeeds.
         self._cores = [allocate(self._nbytes, handle_of(stream, device))]
         self._exported: _native.DevicePtr | None = None
 
@@ -99,7 +100,8 @@ class Allocation(HostMemoryOwner):
         if self._kind == "host":
             raise AttributeError("host memory has no __cuda_array_interface__")
         interface = views.cuda_array_interface(self._core(), self._device, self._dtype)
-        # Whoever reads this holds on to this object alone, so `deallocate` must leave the memory.
+        # A library that reads the interface keeps only this object alive, not a view. So keep a
+        # reference here, which `deallocate` does not drop.
         self._exported = self._core()
         return interface
 

@@ -16,10 +16,11 @@ def cupy_allocator(nbytes: int) -> Any:
     if nbytes == 0:
         return cuda.MemoryPointer(cuda.UnownedMemory(0, 0, None, ordinal), 0)
     device, stream = resolve(ordinal), cuda.get_current_stream()
-    # That handle means another stream on each thread, so those threads share the default's blocks.
+    # The per-thread stream has one handle but is a different stream on each thread, so the pool
+    # cannot order frees by it. Use the default stream, which is ordered with all of them.
     is_per_thread = stream.ptr == _PER_THREAD_STREAM
     handle = 0 if is_per_thread else stream.ptr
-    # CuPy destroys a stream when its object goes, so the memory keeps that.
+    # CuPy destroys a stream when its Python object is dropped, so the memory holds on to `stream`.
     core = native().DevicePtr.allocate(
         device.core, device.positive_bytes_of(nbytes), handle, stream
     )

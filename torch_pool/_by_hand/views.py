@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from torch_pool import _native
 
-DtypeLike: TypeAlias = "torch.dtype | str | type | Any"  # The last is NumPy's.
+DtypeLike: TypeAlias = "torch.dtype | str | type | Any"  # `Any` stands for `numpy.dtype`.
 Shape: TypeAlias = "int | Sequence[int] | None"
 
 
@@ -72,7 +72,7 @@ def cuda_array_interface(
 
 
 class _Bytes:
-    """What a tensor holds on to: a reference of its own to the buffer."""
+    """The object that a tensor is made from. The tensor keeps it, and so the buffer, alive."""
 
     def __init__(self, core: _native.DevicePtr, device: Device) -> None:
         import torch

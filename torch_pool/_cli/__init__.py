@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     commands.add_parser("doctor", help="check the versions, the build and the GPUs")
     arguments = parser.parse_args(argv)
-    # PyTorch says this as it is imported, and no command needs NumPy for itself.
+    # Importing PyTorch warns if NumPy is missing, but no command needs it.
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
     runners: dict[str, Callable[[argparse.Namespace], int]] = {
         "replay": replay.run,
@@ -36,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would try the pipe again as it exits.
+        # The reader, such as `head`, closed the pipe. Redirect the output, or Python's last flush
+        # at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:

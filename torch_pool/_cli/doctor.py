@@ -37,7 +37,7 @@ def _findings() -> Iterator[Finding]:
         yield Finding("PyTorch", reason, "problem")
         return
     yield Finding("PyTorch", f"{torch.__version__}, CUDA {torch.version.cuda or 'absent'}")
-    # The tools matter only until a binary exists.
+    # A missing build tool is a problem only if the native module has yet to be compiled.
     verdict = "note" if cache.existing_binary() else "problem"
     yield _check("compiler", compiler.find_compiler, verdict)
     yield _check("ninja", compiler.find_ninja, verdict)

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 LIVE, HELD = "#0072b2", "#d55e00"
 _COLOURS = {"live": LIVE, "pending": "#cc79a7", "free": "#f0b860", "no pages": "#e8e8e8"}
 _ROWS = 16
-_WIDEST_HOLE = 0.02  # Of the bytes held. Addresses are plentiful, and would fill the picture.
+# Unmapped addresses would fill the picture, so a gap is drawn at most this share of the bytes held.
+_WIDEST_HOLE = 0.02
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +80,10 @@ def _draw_timeline(
 
 
 def _laid_out(blocks: list[tuple[int, int, str]]) -> tuple[list[tuple[int, int, str]], int]:
-    """The blocks and the holes between them from zero on, with like neighbours joined."""
+    """The start, end and state of each bar to draw, and their total length.
+
+    Positions count from zero, and neighbours in the same state become one bar.
+    """
     widest = int(_WIDEST_HOLE * sum(size for _, size, _ in blocks))
     pieces: list[tuple[int, int, str]] = []
     at, previous_end = 0, blocks[0][0] if blocks else 0

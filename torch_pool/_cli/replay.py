@@ -58,7 +58,7 @@ class Conditions:
 
 
 def _capacity_for(job: Job) -> int:
-    """A snapshot may come from a larger card, and the question is what it would hold."""
+    """The simulated device's size. A snapshot may come from a larger card, so it gets room."""
     if job.snapshot is None:
         return _SIMULATED_CAPACITY
     return min(max(_SIMULATED_CAPACITY, 2 * job.trace.peak_live), _LARGEST_CAPACITY)

@@ -30,7 +30,7 @@ Listener = Callable[[Pressure], object]
 
 
 class Listeners:
-    """Calls them on a thread that exists only while there are any."""
+    """One device's listeners. A thread calls them, and ends when the last one is removed."""
 
     def __init__(self, core: _native.Guard) -> None:
         self._core = core

@@ -23,7 +23,7 @@ class MemoryReservation:
         self._device = device
         self._id = device.core.reserve(size, timeout, device.current_stream())
         self._release = weakref.finalize(self, _release, device, self._id)
-        self._release.atexit = False  # The driver takes everything back then anyway.
+        self._release.atexit = False  # At exit the driver frees all memory anyway.
 
     @property
     def reserved_bytes(self) -> int:

@@ -124,7 +124,7 @@ def settings_from_environment() -> dict[str, object] | None:
 
 
 def to_native(settings: Mapping[str, object]) -> dict[str, object]:
-    """The settings that a pool holds itself."""
+    """Parsed settings as the native module takes them. `pinned` and `trace` are set apart."""
     result = {name: value for name, value in settings.items() if name not in ("pinned", "trace")}
     for name, value in settings.items():
         if isinstance(value, Size):

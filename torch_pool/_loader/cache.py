@@ -59,7 +59,7 @@ def existing_binary() -> Path | None:
 
 
 def cached_binary(works: Callable[[Path], bool] = Path.exists) -> Path:
-    """Build into the cache, unless a binary that `works` is there by the time it is our turn."""
+    """Build into the cache under a lock, unless another process has built one that `works`."""
     if reason := unsupported_torch():
         raise RuntimeError(reason)
     binary = cache_folder() / binary_name()

@@ -32,7 +32,8 @@ def enable(**settings: object) -> None:
         RuntimeError: without a GPU, or if CUDA is in use already.
     """
     given = parse_settings(settings)
-    # This imports torch, whose entry point may come back here, so the lock is taken afterwards.
+    # `missing_cuda` imports torch, which calls `enable()` itself if TORCH_POOL is set. So do not
+    # hold the lock yet: another thread that is importing torch may need it.
     if not is_enabled() and (reason := missing_cuda()):
         raise RuntimeError(
             f"torch_pool cannot be enabled: {reason}. To run the same script without a GPU, call"

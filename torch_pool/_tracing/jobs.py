@@ -69,7 +69,7 @@ def _read(name: str) -> bytes:
         raise ValueError(f"no such file, and no such shipped trace ({', '.join(SHIPPED)})")
     try:
         with (Path(name) if Path(name).exists() else SHIPPED[name]).open("rb") as file:
-            # Twice through, so that a file that is refused costs no memory.
+            # Measure first and read afterwards, so that a file that is too large is never held.
             source = file if file.seekable() else io.BytesIO(file.read(native().LARGEST_TRACE + 1))
             decompress: Callable[..., Any] = _DECOMPRESSORS.get(source.read(2), _unchanged)
             source.seek(0)
@@ -92,7 +92,7 @@ def _measure(content: Any) -> int:
         size += len(part)
         if size > native().LARGEST_TRACE:
             raise ValueError(f"holds more than {format_size(native().LARGEST_TRACE)}")
-        # The parser will name the line that is too long, and needs nothing after it.
+        # A whole part without a line break is an error. Stop here; the parser reports the line.
         if is_text and len(part) == _STEP and b"\n" not in part and b"\r" not in part:
             break
     return size

@@ -22,7 +22,10 @@ def record_every_gpu(path: str | None) -> None:
 
 
 def files_for(path: str, devices: int) -> list[str]:
-    """One for each GPU. That of the process's own GPU names only its rank, if it has one."""
+    """A file name for each GPU, such as `job.rank9.gpu0.trace`.
+
+    The rank appears if the launcher set one. `.gpuN` is left out for the GPU of LOCAL_RANK.
+    """
     rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "")
     local = os.environ.get("LOCAL_RANK", "")
     own = int(local) if local.isdecimal() and int(local) < devices else 0

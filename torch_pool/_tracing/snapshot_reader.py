@@ -82,7 +82,7 @@ class _Rewind:
     def add_segment(self, segment: Entry) -> None:
         start, size = _number(segment, "address"), _number(segment, "total_size")
         self.peak_held = self.held = self.held + size
-        # A graph may replay over all of its pool, so all of it counts as live.
+        # A graph's replay may write to the free blocks of its pool, so they count as live.
         if segment.get("segment_pool_id") not in (None, (0, 0), [0, 0]):
             bisect.insort(self.private, (start, start + size))
             return
@@ -112,7 +112,8 @@ class _Rewind:
             if address not in self.live:  # Its free was left out of the history.
                 self.events.append(("f", block))
             self.events.append(("a", self.live.pop(address, block)))
-        # The later of a free's two entries counts: until then, the block was pending.
+        # A free has two entries, requested and completed. Walking backwards meets the completed
+        # one first and uses it, because the memory could not be reused before then.
         elif address not in self.live and self._private_around(address) is None:
             self.live[address] = block
             self.events.append(("f", block))
