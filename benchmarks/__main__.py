@@ -5,7 +5,7 @@ import sys
 import time
 
 from benchmarks import parts, pool_alone, publish, reading, workers
-from torch_pool._extension import missing_cuda, native
+from torch_pool._loader.extension import missing_cuda, native
 
 _PARTS = [*parts.ALL, "reading"]
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from benchmarks import rmm_pool
-from torch_pool._sizes import GIB, MIB
+from torch_pool._core.sizes import GIB, MIB
 
 
 @contextmanager

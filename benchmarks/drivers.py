@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-from torch_pool import _build, _compile
+from torch_pool._loader import cache, compiler
 
 _HERE = Path(__file__).parent
 _LAYERS = ("base", "driver", "heap", "pool", "guard", "memory")
 
 
 def _folder(name: str) -> Path:
-    return _HERE.parent / "build" / f"{name}-{Path(_build.binary_name()).stem}"
+    return _HERE.parent / "build" / f"{name}-{Path(cache.binary_name()).stem}"
 
 
 def build(name: str) -> None:
-    folder, sources = _folder(name), _build.source_folder()
+    folder, sources = _folder(name), cache.source_folder()
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "turn").open("w") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
@@ -28,10 +28,10 @@ def build(name: str) -> None:
             missing_ok=True
         )  # PyTorch would wait for ever on a killed build's.
         if name == "by_hand":
-            files = [unit for unit in _compile.join_layers(sources, folder) if unit.stem in _LAYERS]
+            files = [unit for unit in compiler.join_layers(sources, folder) if unit.stem in _LAYERS]
         else:
             files = [sources / "trace" / "trace.cpp"]
-        _compile.compile_extension(name, [_HERE / f"{name}.cpp", *files], sources, folder)
+        compiler.compile_extension(name, [_HERE / f"{name}.cpp", *files], sources, folder)
 
 
 @functools.cache

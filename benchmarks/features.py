@@ -13,7 +13,7 @@ import torch_pool
 from benchmarks import workloads
 from benchmarks.device import gibibytes
 from benchmarks.drivers import driver
-from torch_pool._sizes import GIB, MIB
+from torch_pool._core.sizes import GIB, MIB
 
 
 def _seconds(action: Callable[[], object]) -> float:

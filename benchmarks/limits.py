@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.device import capped, empty_device, is_out_of_memory
-from torch_pool._sizes import GIB
+from torch_pool._core.sizes import GIB
 
 _STEPS = 16
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.tables import Table
 from benchmarks.workers import ASYNC, CACHING, POOL, RMM, Workers, environment_for
-from torch_pool._traces import SHIPPED
+from torch_pool._tracing.jobs import SHIPPED
 
 # For each workload and allocator, one result a round.
 Results = dict[str, dict[str, list[Any]]]

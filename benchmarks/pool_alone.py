@@ -3,9 +3,9 @@
 from typing import Any
 
 from benchmarks.tables import Runs, Table
-from torch_pool._replay import Conditions, replay
-from torch_pool._sizes import MIB, Size, format_size
-from torch_pool._traces import SHIPPED, load
+from torch_pool._cli.replay import Conditions, replay
+from torch_pool._core.sizes import MIB, Size, format_size
+from torch_pool._tracing.jobs import SHIPPED, load
 
 _CAP = 1.025
 

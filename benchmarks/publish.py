@@ -7,8 +7,8 @@ from pathlib import Path
 
 from benchmarks.tables import Table
 from benchmarks.workers import CACHING, EXPANDABLE, POOL
-from torch_pool._plot import new_figure
-from torch_pool._terminal import markdown_table
+from torch_pool._cli.plot import new_figure
+from torch_pool._cli.terminal import markdown_table
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks/results.json"

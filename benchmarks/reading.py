@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 from benchmarks.tables import Runs, Table
-from torch_pool._extension import native
-from torch_pool._replay import Conditions
-from torch_pool._sizes import MIB
-from torch_pool._traces import load, read_trace
+from torch_pool._cli.replay import Conditions
+from torch_pool._core.sizes import MIB
+from torch_pool._loader.extension import native
+from torch_pool._tracing.jobs import load, read_trace
 
 
 def _repeated(text: str, times: int) -> str:

@@ -5,7 +5,7 @@ import time
 import torch
 
 from benchmarks.device import capped, gibibytes, keep_busy
-from torch_pool._sizes import GIB
+from torch_pool._core.sizes import GIB
 
 
 def _held() -> float:

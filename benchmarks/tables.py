@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from torch_pool._terminal import markdown_table, print_table
+from torch_pool._cli.terminal import markdown_table, print_table
 
 # One value for each round. None stands for out of memory, and a text is shown as it is.
 Runs = Sequence[float | str | None]

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.device import capped, is_out_of_memory, peak_held
 from benchmarks.drivers import driver
-from torch_pool._traces import read_trace
+from torch_pool._tracing.jobs import read_trace
 
 _STRETCH = 128
 
