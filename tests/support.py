@@ -7,9 +7,18 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+import torch
+
 ROOT = Path(__file__).resolve().parent.parent
 MIB = 1 << 20
 GIB = 1 << 30
+
+# The first line of a script in which `enable()` works without a GPU.
+PRETEND_GPU = "import torch, torch_pool; torch.cuda._device_count_nvml = lambda: 1\n"
+needs_cuda_build = pytest.mark.skipif(
+    torch.version.cuda is None, reason="needs a CUDA build of PyTorch"
+)
 
 
 def run(*command, env=None, check=True, timeout=900, **options):

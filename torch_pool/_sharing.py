@@ -1,27 +1,13 @@
-"""A clear error for a process that receives our tensors but runs another allocator.
+"""Reads the shared tensors that release 0.1.0 sends, whose pickles name `_rebuild` here.
 
-PyTorch's own allocator refuses our handles too, but blames "a future version of torch".
+Tensors now pickle with PyTorch's own function, because some receivers allow only known names.
 """
 
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import torch
 from torch.multiprocessing import reductions
 
 from torch_pool._core.enabled import is_enabled
-
-
-def explain_mixed_allocators() -> None:
-    for kind in (torch.Tensor, torch.nn.Parameter):
-        ForkingPickler.register(kind, _reduce)
-
-
-def _reduce(tensor: torch.Tensor) -> Any:
-    rebuild, arguments = reductions.reduce_tensor(tensor)
-    if rebuild is reductions.rebuild_cuda_tensor and tensor.untyped_storage().nbytes() > 0:
-        return _rebuild, arguments
-    return rebuild, arguments
 
 
 def _rebuild(*arguments: Any) -> Any:

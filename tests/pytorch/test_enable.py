@@ -6,15 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, python, run
+from support import PRETEND_GPU, ROOT, needs_cuda_build, python, run
 
 import torch_pool
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-PRETEND = "import torch, torch_pool; torch.cuda.device_count = lambda: 1\n"
 SHOW_SETTINGS = "torch_pool._loader.extension.native().configure = print\n"
-
-cuda_build = pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of PyTorch")
 
 
 def test_importing_loads_neither_torch_nor_the_binary():
@@ -51,7 +48,7 @@ def test_an_installed_package_stays_unloaded_without_the_variable(installed):
     assert python(code, **installed).stdout == "['_torch_pool_autoload']\n"
 
 
-@cuda_build
+@needs_cuda_build
 @pytest.mark.parametrize("options", ["", "backend:native", "expandable_segments:True"])
 def test_the_swap_touches_no_cuda_state(options):
     code = """
@@ -61,11 +58,11 @@ torch.cuda.empty_cache()
 held = torch_pool.stats().held_bytes
 print(torch.cuda.get_allocator_backend(), torch.cuda.is_initialized(), held)
 """
-    result = python(PRETEND + code, env=NO_GPU | {"PYTORCH_CUDA_ALLOC_CONF": options})
+    result = python(PRETEND_GPU + code, env=NO_GPU | {"PYTORCH_CUDA_ALLOC_CONF": options})
     assert result.stdout == "torch_pool False 0\n"
 
 
-@cuda_build
+@needs_cuda_build
 def test_arguments_override_the_variable_and_later_calls_change_only_what_they_name():
     code = """
 import os
@@ -74,18 +71,18 @@ torch_pool.enable(slack="2%")
 torch_pool.enable(fences=False)
 """
     first = {"fences": True, "slack": 0.02, "page_size": 2 << 20}
-    assert python(PRETEND + SHOW_SETTINGS + code).stdout == f"{first}\n{{'fences': False}}\n"
+    assert python(PRETEND_GPU + SHOW_SETTINGS + code).stdout == f"{first}\n{{'fences': False}}\n"
 
 
-@cuda_build
+@needs_cuda_build
 def test_the_nccl_registration_hook_turns_paging_off():
     code = SHOW_SETTINGS + "torch_pool.enable()"
-    result = python(PRETEND + code, env={"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "1"})
+    result = python(PRETEND_GPU + code, env={"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "1"})
     assert result.stdout == "{'fences': True, 'virtual_memory': False}\n"
     assert "registered pages cannot move" in result.stderr
 
 
-@cuda_build
+@needs_cuda_build
 def test_no_virtual_of_this_release_is_left_to_the_stock_class():
     include = Path(torch.__file__).parent / "include"
     headers = ["c10/cuda/CUDACachingAllocator.h", "c10/core/CachingDeviceAllocator.h"]

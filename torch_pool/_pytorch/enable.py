@@ -70,8 +70,6 @@ def _warn_once(message: str) -> None:
 def _install() -> None:
     import torch
 
-    from torch_pool._sharing import explain_mixed_allocators
-
     class PagePool(torch.cuda.memory.CUDAPluggableAllocator):
         def __init__(self) -> None:
             self._allocator = native().allocator()
@@ -84,7 +82,6 @@ def _install() -> None:
     except RuntimeError as error:
         raise RuntimeError(_TOO_LATE) from error
     native().finish_install()
-    explain_mixed_allocators()
 
 
 def _forced_settings() -> dict[str, object]:

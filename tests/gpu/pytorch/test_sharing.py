@@ -1,5 +1,6 @@
 import pytest
 from gpu_support import program
+from support import python
 
 
 def test_siblings_share_tensors_and_the_sender_gets_the_memory_back():
@@ -12,8 +13,21 @@ def test_siblings_share_tensors_and_the_sender_gets_the_memory_back():
     [
         ("dead sender", "the sending process has exited"),
         ("stock sender", "a process that does not run torch_pool"),
-        ("stock receiver", "runs torch_pool, and this one does not"),
+        ("stock receiver", "from a future version of torch"),
     ],
 )
-def test_an_unsuitable_peer_gives_a_clear_error(scenario, cause):
+def test_an_unsuitable_peer_gives_an_error(scenario, cause):
     assert cause in program("share.py", scenario, timeout=300).stdout
+
+
+def test_a_shared_tensor_pickles_with_pytorchs_own_names():
+    code = """
+    import torch, torch_pool
+    from multiprocessing.reduction import ForkingPickler
+    torch_pool.enable()
+    tensor = torch.ones(8, device="cuda")
+    for each in (tensor, torch.nn.Parameter(tensor.clone())):
+        pickled = bytes(ForkingPickler.dumps(each))
+        print(b"rebuild_cuda_tensor" in pickled, b"torch_pool." in pickled)
+    """
+    assert python(code).stdout == "True False\n" * 2
