@@ -5,7 +5,8 @@ import sys
 import time
 
 from benchmarks import parts, pool_alone, publish, reading, workers
-from torch_pool._loader.extension import missing_cuda, native
+from torch_pool._core.gpus import missing_cuda
+from torch_pool._loader.extension import native
 
 _PARTS = [*parts.ALL, "reading"]
 

@@ -11,7 +11,7 @@ ON_FAKE_DRIVER = """
 import ctypes, sys, torch
 from torch_pool._cli import main
 ctypes.CDLL(sys.argv[1])
-torch.cuda.device_count = lambda: 1
+torch.cuda._device_count_nvml = lambda: 1
 sys.exit(main(["doctor"]))
 """
 

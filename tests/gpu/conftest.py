@@ -8,7 +8,7 @@ import torch
 from support import ROOT, compile_library
 
 import torch_pool
-from torch_pool._loader.extension import missing_cuda
+from torch_pool._core.gpus import missing_cuda
 
 DEFAULTS = {"page_size": "auto", "slack": "0.5%", "max_pending": "off", "budget": "off"}
 DEFAULTS |= {

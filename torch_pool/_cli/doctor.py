@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from importlib import metadata
 
 import torch_pool
+from torch_pool._core.gpus import missing_cuda
 from torch_pool._core.sizes import format_size
 from torch_pool._loader import cache, compiler
-from torch_pool._loader.extension import missing_cuda, native
+from torch_pool._loader.extension import native
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch_pool._cli.terminal import print_table, progress
 from torch_pool._control.stats import Stats, format_activity, format_stats, memory_rows
+from torch_pool._core.gpus import missing_cuda
 from torch_pool._core.settings import parse_assignments, to_native
 from torch_pool._core.sizes import GIB, MIB, Size, format_size, parse_size
-from torch_pool._loader.extension import missing_cuda, native
+from torch_pool._loader.extension import native
 from torch_pool._tracing import jobs
 from torch_pool._tracing.jobs import Job
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from torch_pool import _errors
+from torch_pool._core.gpus import gpu_count, missing_cuda
 from torch_pool._core.settings import parse_settings, to_native
 from torch_pool._core.sizes import TOO_LARGE, format_size, parse_size
 from torch_pool._errors import InvalidSizeError
-from torch_pool._loader.extension import missing_cuda, native
+from torch_pool._loader.extension import native
 
 if TYPE_CHECKING:
     import torch
@@ -122,8 +123,8 @@ def index_of(device: int | str | torch.device | None) -> int:
         if index is None:
             return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         device = index
-    if not 0 <= device < torch.cuda.device_count():
-        raise ValueError(f"there is no GPU {device}: this process sees {torch.cuda.device_count()}")
+    if not 0 <= device < (count := gpu_count()):
+        raise ValueError(f"there is no GPU {device}: this process sees {count}")
     return device
 
 

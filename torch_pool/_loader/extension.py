@@ -54,14 +54,3 @@ def _load(binary: Path) -> _native.Module:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return cast("_native.Module", module)
-
-
-def missing_cuda() -> str | None:
-    """Why this process cannot use a GPU, or None. Unlike `is_available`, it keeps `fork` safe."""
-    import torch
-
-    if torch.version.cuda is None:
-        return f"PyTorch {torch.__version__} was built without CUDA; install a CUDA build"
-    if torch.cuda.device_count() == 0:
-        return "no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
-    return None

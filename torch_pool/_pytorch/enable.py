@@ -7,8 +7,9 @@ import warnings
 from typing import cast
 
 from torch_pool._core.enabled import is_enabled, mark_enabled
+from torch_pool._core.gpus import missing_cuda
 from torch_pool._core.settings import parse_settings, settings_from_environment, to_native
-from torch_pool._loader.extension import missing_cuda, native
+from torch_pool._loader.extension import native
 from torch_pool._tracing.recording import record_every_gpu
 
 _TOO_LATE = (

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from torch_pool._core.devices import DeviceLike, resolve
+from torch_pool._core.gpus import gpu_count
 from torch_pool._loader.extension import native
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
@@ -14,9 +15,7 @@ _marked_by_hand = False
 
 def record_every_gpu(path: str | None) -> None:
     """None ends the recording."""
-    import torch
-
-    native().trace_to([] if path is None else files_for(path, torch.cuda.device_count()))
+    native().trace_to([] if path is None else files_for(path, gpu_count()))
     if path is not None:
         _follow_optimizers()
 

@@ -47,9 +47,12 @@ def test_pytorchs_own_options_do_not_get_in_the_way(options, fraction):
     assert result.stdout == f"2 {fraction}\n{options}\n"
 
 
-def test_enabling_does_not_spoil_a_later_fork():
+@pytest.mark.parametrize("setup", ["", "torch.cuda._device_count_nvml = lambda: -1"])
+def test_enabling_does_not_spoil_a_later_fork(setup):
+    """NVML gives that answer under a `MIG-` identifier."""
     code = f"""
     import os, torch, torch_pool
+    {setup}
     torch_pool.enable()
     if os.fork() == 0:
         {USE}
