@@ -5,12 +5,25 @@ import sys
 import pytest
 from support import ROOT, run
 
+import torch_pool
+from torch_pool._core import devices
+
 pytest.register_assert_rewrite("memory_cases")
 
 
 def pytest_addoption(parser):
     parser.addoption("--sanitize", action="store_true", help="run the C++ tests under sanitizers")
     parser.addoption("--slow", action="store_true", help="also install and compile from scratch")
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """Device 0 runs on the simulated device, but the package takes it for a GPU."""
+    device = torch_pool.SimulatedDevice("1GiB")._device
+    monkeypatch.setattr(device, "is_simulated", False)
+    monkeypatch.setattr(device, "current_stream", lambda: 0)
+    monkeypatch.setitem(devices._GPUS, 0, device)
+    return device
 
 
 @pytest.fixture

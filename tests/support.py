@@ -23,7 +23,7 @@ needs_cuda_build = pytest.mark.skipif(
 
 def run(*command, env=None, check=True, timeout=900, **options):
     """Run a command that sees this checkout, and none of the caller's allocator settings."""
-    ignored = ("TORCH_POOL", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+    ignored = ("TORCH_POOL", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "NCCL_GRAPH_REGISTER")
     base = {name: value for name, value in os.environ.items() if name not in ignored}
     base["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), base.get("PYTHONPATH")]))
     result = subprocess.run(

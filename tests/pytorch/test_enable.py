@@ -83,6 +83,21 @@ def test_the_nccl_registration_hook_turns_paging_off():
 
 
 @needs_cuda_build
+def test_nccls_variables_are_read_again_as_cuda_starts():
+    code = """
+import os
+torch.cuda._queued_calls.clear()
+torch_pool.enable()
+os.environ["NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"] = "1"
+for call, _ in torch.cuda._queued_calls:
+    call()
+print(os.environ["NCCL_GRAPH_REGISTER"])
+"""
+    lines = python(PRETEND_GPU + SHOW_SETTINGS + code).stdout.splitlines()
+    assert lines == ["{'fences': True}", "{'virtual_memory': False}", "0"]
+
+
+@needs_cuda_build
 def test_no_virtual_of_this_release_is_left_to_the_stock_class():
     include = Path(torch.__file__).parent / "include"
     headers = ["c10/cuda/CUDACachingAllocator.h", "c10/core/CachingDeviceAllocator.h"]

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_pool._control.pressure import Listener, Listeners, Pressure
+from torch_pool._core import nccl
 from torch_pool._core.devices import Device, DeviceLike, resolve
+from torch_pool._core.enabled import is_enabled
 from torch_pool._core.settings import parse_settings
 from torch_pool._core.sizes import MIB, parse_duration
 from torch_pool._loader.extension import native
@@ -70,7 +72,10 @@ class MemoryGuard:
         """Change settings, as `enable()` does, for this device alone."""
         if "pinned" in settings:
             raise ValueError("pinned memory serves every device; pass that setting to enable()")
-        self._device.configure(parse_settings(settings))
+        parsed = parse_settings(settings)
+        if is_enabled() and not self._device.is_simulated:
+            parsed = nccl.registration.make_safe(parsed)
+        self._device.configure(parsed)
 
     @property
     def budget(self) -> int | None:

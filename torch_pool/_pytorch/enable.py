@@ -1,11 +1,11 @@
 """Installing the allocator."""
 
 import functools
-import os
 import threading
 import warnings
 from typing import cast
 
+from torch_pool._core import nccl
 from torch_pool._core.enabled import is_enabled, mark_enabled
 from torch_pool._core.gpus import missing_cuda
 from torch_pool._core.settings import parse_settings, settings_from_environment, to_native
@@ -46,7 +46,7 @@ def enable(**settings: object) -> None:
             given = {"fences": True} | (settings_from_environment() or {}) | given
             _install()
             mark_enabled()
-        native().configure(to_native(given | _forced_settings()))
+        native().configure(to_native(nccl.registration.make_safe(given)))
         if "pinned" in given:
             native().use_pinned_pool(bool(given["pinned"]))
         if "trace" in given:
@@ -83,14 +83,10 @@ def _install() -> None:
     except RuntimeError as error:
         raise RuntimeError(_TOO_LATE) from error
     native().finish_install()
+    torch.cuda._lazy_call(_follow_nccl_variables)
 
 
-def _forced_settings() -> dict[str, object]:
-    variable = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
-    if os.environ.get(variable, "").lower() not in ("1", "y", "yes", "t", "true"):
-        return {}
-    _warn_once(
-        f"{variable} registers every segment with NCCL, and registered pages cannot move, so"
-        " torch_pool uses plain cudaMalloc segments. Unset it to get the page pool."
-    )
-    return {"virtual_memory": False}
+def _follow_nccl_variables() -> None:
+    """Runs as CUDA starts, because a script may set them after `import torch` or `enable()`."""
+    if changes := nccl.registration.make_safe({}):
+        native().configure(to_native(changes))

@@ -34,3 +34,16 @@ def test_calls_that_visit_every_device_create_no_context():
         print(torch._C._cuda_hasPrimaryContext(0))
     """
     assert python(code).stdout.split() == ["False"] * 6
+
+
+def test_a_register_hook_set_after_enabling_gets_plain_segments():
+    code = """
+    import os, torch, torch_pool
+    torch_pool.enable()
+    os.environ["NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"] = "1"
+    tensor = torch.ones(1 << 24, device="cuda")
+    print(torch_pool.stats().pages_created, os.environ["NCCL_GRAPH_REGISTER"])
+    """
+    result = python(code)
+    assert result.stdout == "0 0\n"
+    assert "registered pages cannot move" in result.stderr
