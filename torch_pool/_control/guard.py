@@ -70,9 +70,13 @@ class MemoryGuard:
 
     def configure(self, **settings: object) -> None:
         """Change settings, as `enable()` does, for this device alone."""
+        self._configure(settings)
+
+    def _configure(self, settings: dict[str, object]) -> None:
         if "pinned" in settings:
             raise ValueError("pinned memory serves every device; pass that setting to enable()")
         parsed = parse_settings(settings)
+        self._device.warn_unless_enabled("tensors are not covered by these settings", stacklevel=3)
         if is_enabled() and not self._device.is_simulated:
             parsed = nccl.registration.make_safe(parsed)
         self._device.configure(parsed)
@@ -84,7 +88,7 @@ class MemoryGuard:
 
     @budget.setter
     def budget(self, size: int | str | None) -> None:
-        self.configure(budget=size)
+        self._configure({"budget": size})
 
     @property
     def last_oom(self) -> OomInfo | None:
@@ -128,6 +132,7 @@ class MemoryGuard:
         _require_callable(fn)
         if not -(1 << 31) <= operator.index(priority) < 1 << 31:
             raise ValueError(f"the priority {priority} does not fit in 32 bits")
+        self._device.warn_unless_enabled("tensors are not covered by this hook", stacklevel=2)
         label = name or getattr(fn, "__name__", repr(fn))
 
         def run() -> None:

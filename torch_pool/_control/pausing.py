@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 from torch_pool._core import nccl
 from torch_pool._core.devices import Device, DeviceLike, resolve
-from torch_pool._core.enabled import warn_unless_enabled
 from torch_pool._core.sizes import format_size
 from torch_pool._loader.extension import native
 
@@ -74,6 +73,7 @@ def unspill(device: DeviceLike = None) -> int:
     It waits for the device. No other thread may use those tensors meanwhile.
     """
     target = resolve(device)
+    target.warn_unless_enabled("tensors are not covered by unspill()", stacklevel=2)
     return target.core.unspill(target.current_stream())
 
 
@@ -85,6 +85,5 @@ def _checked(tag: str | None) -> str | None:
 
 def _target(device: DeviceLike) -> Device:
     target = resolve(device)
-    if not target.is_simulated:
-        warn_unless_enabled("tensors are neither paused nor resumed", stacklevel=3)
+    target.warn_unless_enabled("tensors are neither paused nor resumed", stacklevel=3)
     return target

@@ -6,7 +6,6 @@ import weakref
 from typing import TYPE_CHECKING
 
 from torch_pool._core.devices import Device, DeviceLike, resolve
-from torch_pool._core.enabled import warn_unless_enabled
 from torch_pool._core.sizes import format_size, parse_duration
 
 if TYPE_CHECKING:
@@ -65,6 +64,5 @@ def reserve(
         BudgetExceeded: if the reservations together would pass the budget.
     """
     target = resolve(device)
-    if not target.is_simulated:
-        warn_unless_enabled("tensors cannot use this reservation", stacklevel=2)
+    target.warn_unless_enabled("tensors cannot use this reservation", stacklevel=2)
     return MemoryReservation(target, target.positive_bytes_of(size), parse_duration(timeout or 0))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from torch_pool import _errors
+from torch_pool._core.enabled import is_enabled
 from torch_pool._core.gpus import gpu_count, missing_cuda
 from torch_pool._core.settings import parse_settings, to_native
 from torch_pool._core.sizes import TOO_LARGE, format_size, parse_size
@@ -38,6 +40,14 @@ class Device:
         self.core.configure(to_native(settings), self.current_stream())
         if "trace" in settings:
             self.core.trace_to(cast("str | None", settings["trace"]))
+
+    def warn_unless_enabled(self, consequence: str, stacklevel: int) -> None:
+        """For a call that is meant to affect tensors. A simulated device has none."""
+        if not self.is_simulated and not is_enabled():
+            warnings.warn(
+                f"{consequence}, because torch_pool is not enabled; call torch_pool.enable() first",
+                stacklevel=stacklevel + 1,
+            )
 
     def bytes_of(self, size: object) -> int:
         return parse_size(size).of(self.core.capacity)

@@ -1,7 +1,5 @@
 """Whether `enable()` has run, for the features that depend on it."""
 
-import warnings
-
 _enabled = False
 
 
@@ -19,13 +17,4 @@ def require_enabled() -> None:
     if not is_enabled():
         raise RuntimeError(
             "torch_pool is not enabled: call torch_pool.enable() first, or set TORCH_POOL=1"
-        )
-
-
-def warn_unless_enabled(consequence: str, stacklevel: int) -> None:
-    """`stacklevel` counts from the caller, as it does for `warnings.warn`."""
-    if not is_enabled():
-        warnings.warn(
-            f"{consequence}, because torch_pool is not enabled; call torch_pool.enable() first",
-            stacklevel=stacklevel + 1,
         )

@@ -136,6 +136,17 @@ def test_a_manager_works_beside_the_stock_allocator():
     assert python(code).stdout == f"2.0 native {64 * MIB}\n"
 
 
+def test_the_guard_says_that_it_does_not_cover_the_stock_allocator():
+    code = """
+    import torch_pool
+    guard = torch_pool.guard()
+    guard.budget = "1GiB"
+    guard.configure(spill="1GiB")
+    guard.add_hook(print)
+    """
+    assert python(code).stderr.count("UserWarning: tensors are not covered") == 3
+
+
 def test_the_settings_reserve_at_first_use_and_the_job_exits_cleanly():
     code = """
     import torch, torch_pool
