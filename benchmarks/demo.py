@@ -4,8 +4,8 @@ import statistics
 
 from benchmarks import pool_alone, workers
 from torch_pool._cli.terminal import print_table
-from torch_pool._core.sizes import format_size
 from torch_pool._core.gpus import missing_cuda
+from torch_pool._core.sizes import format_size
 from torch_pool._loader.extension import native
 
 _STEPS = 30
