@@ -28,6 +28,11 @@ DevicePtr DevicePtr::moved_by(std::int64_t bytes) const {
   return moved;
 }
 
+void DevicePtr::keep_for(Stream stream) const {
+  if (in_forked_child() || buffer_->driver().is_capturing(stream)) return;
+  hold_until_done(*buffer_, stream, buffer_);
+}
+
 void DevicePtr::require_room(Bytes size, const char* end) const {
   if (size == 0) throw InvalidSize("cannot copy zero bytes");
   if (size <= range().size) return;

@@ -37,6 +37,9 @@ class DevicePtr {
   /// waits.
   void copy_from_device(const DevicePtr& from, Bytes size, Stream stream,
                         Stream source_stream) const;
+  /// Keeps the buffer alive until the work now queued on `stream` is done. Unlike `note_use`, it
+  /// does not need the stream's handle afterwards.
+  void keep_for(Stream stream) const;
 
  private:
   void require_room(Bytes size, const char* end) const;

@@ -98,6 +98,9 @@ void bind_pointer(py::module_& module) {
             pointer.buffer().note_use(Stream{stream});
           },
           ReleaseGil())
+      .def(
+          "keep_for", [](const DevicePtr& p, Handle stream) { p.keep_for(Stream{stream}); },
+          ReleaseGil())
       .def_buffer([](const DevicePtr& pointer) {
         if (pointer.buffer().kind() == MemoryKind::device) {
           throw WrongKind("the host cannot reach device memory");

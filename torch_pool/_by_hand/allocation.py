@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch_pool._by_hand import views
 from torch_pool._by_hand.device_ptr import DevicePtr
 from torch_pool._by_hand.host_span import HostMemoryOwner
+from torch_pool._by_hand.stream_use import StreamUse
 from torch_pool._by_hand.streams import StreamLike, handle_of
 from torch_pool._core.devices import Device
 from torch_pool._errors import ClosedError, InvalidPointerError, WrongKindError
@@ -42,7 +43,7 @@ class Allocation(HostMemoryOwner):
         self._device = device
         # Empty once freed. `list.pop` is atomic, so only one of two racing frees succeeds.
         self._cores = [allocate(self._nbytes, handle_of(stream, device))]
-        self._exported: _native.DevicePtr | None = None
+        self._exported: list[StreamUse] = []
 
     @property
     def ptr(self) -> int:
@@ -99,14 +100,18 @@ class Allocation(HostMemoryOwner):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self._kind == "host":
             raise AttributeError("host memory has no __cuda_array_interface__")
-        interface = views.cuda_array_interface(self._core(), self._device, self._dtype)
+        core = self._core()
+        views.require_gpu(self._device)
         # A library that reads the interface keeps only this object alive, not a view. So keep a
         # reference here, which `deallocate` does not drop.
-        self._exported = self._core()
-        return interface
+        if not self._exported:
+            self._exported.append(StreamUse(core, self._device))
+        return views.cuda_array_interface(self._exported[0], self._dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.as_tensor().__dlpack__(**options)
+        if self._kind == "host":
+            return self.as_tensor().__dlpack__(**options)
+        return views.device_capsule(self._core(), self._device, self._dtype, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.as_tensor().__dlpack_device__()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_pool._by_hand import views
 from torch_pool._by_hand.host_span import host_span, require_plain_bytes
+from torch_pool._by_hand.stream_use import StreamUse
 from torch_pool._by_hand.streams import StreamLike, handle_of
 from torch_pool._core.devices import Device, DeviceLike, resolve
 from torch_pool._errors import InvalidSizeError, OutOfBoundsError, WrongKindError
@@ -27,11 +28,15 @@ class DevicePtr:
     stream by default.
     """
 
-    def __init__(self, core: _native.DevicePtr, device: Device) -> None:
+    def __init__(
+        self, core: _native.DevicePtr, device: Device, lender: torch.Tensor | None = None
+    ) -> None:
         if not isinstance(core, native().DevicePtr):
             raise TypeError("make a DevicePtr with DevicePtr.alloc() or DevicePtr.from_tensor()")
         self._core = core
         self._device = device
+        self._lender = lender  # The tensor that `from_tensor` was given.
+        self._exported = StreamUse(core, device, lender)  # For the CUDA array interface.
 
     @classmethod
     def alloc(
@@ -55,7 +60,8 @@ class DevicePtr:
             raise InvalidSizeError("the tensor is empty")
         device = resolve(tensor.device)
         place = (tensor.data_ptr(), tensor.nbytes, device.current_stream())
-        return cls(native().DevicePtr.borrow(device.core, *place, tensor.untyped_storage()), device)
+        core = native().DevicePtr.borrow(device.core, *place, tensor.untyped_storage())
+        return cls(core, device, tensor.detach())
 
     @property
     def device(self) -> int:
@@ -80,7 +86,7 @@ class DevicePtr:
         """A pointer `n` bytes further on in the same buffer, or further back if it is negative."""
         if abs(operator.index(n)) >= 1 << 62:
             raise OutOfBoundsError(f"a step of {n} bytes leaves any buffer")
-        return DevicePtr(self._core.moved_by(n), self._device)
+        return DevicePtr(self._core.moved_by(n), self._device, self._lender)
 
     def copy_linear_from_host(self, buffer: object, stream: StreamLike = None) -> None:
         """Copy all of `buffer` here, and wait. It may be bytes, an array or a CPU tensor."""
@@ -114,14 +120,17 @@ class DevicePtr:
         self, dtype: views.DtypeLike = "uint8", shape: views.Shape = None
     ) -> torch.Tensor:
         """A tensor over these bytes, which keeps them alive. By default it covers all that fit."""
-        return views.device_tensor(self._core, self._device, views.dtype_of(dtype), shape)
+        return views.device_tensor(
+            self._core, self._device, views.dtype_of(dtype), shape, self._lender
+        )
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return views.cuda_array_interface(self._core, self._device, views.dtype_of("uint8"))
+        return views.cuda_array_interface(self._exported, views.dtype_of("uint8"))
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.as_tensor().__dlpack__(**options)
+        dtype = views.dtype_of("uint8")
+        return views.device_capsule(self._core, self._device, dtype, options, self._lender)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CUDA_IN_DLPACK, self.device

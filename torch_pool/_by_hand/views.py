@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from torch_pool._by_hand.stream_use import StreamUse
 from torch_pool._core.devices import Device
 from torch_pool._core.sizes import TOO_LARGE
 from torch_pool._errors import (
@@ -50,12 +51,16 @@ def bytes_for(count: int, dtype: torch.dtype) -> int:
     return size
 
 
-def cuda_array_interface(
-    core: _native.DevicePtr, device: Device, dtype: torch.dtype
-) -> dict[str, Any]:
+def cuda_array_interface(use: StreamUse, dtype: torch.dtype) -> dict[str, Any]:
+    """The consumer keeps the object that gave it this, so that object must keep `use`."""
+    require_gpu(use.device)
+    use.add_likely_streams()
+    return _describe(use.core, dtype)
+
+
+def _describe(core: _native.DevicePtr, dtype: torch.dtype) -> dict[str, Any]:
     import torch
 
-    require_gpu(device)
     kinds = {torch.bool: "b", torch.float16: "f", torch.float32: "f", torch.float64: "f"}
     if dtype.is_floating_point or dtype == torch.bool:
         kind = kinds.get(dtype, "V")
@@ -71,26 +76,46 @@ def cuda_array_interface(
     }
 
 
-class _Bytes:
+class _TensorSource(StreamUse):
     """The object that a tensor is made from. The tensor keeps it, and so the buffer, alive."""
 
-    def __init__(self, core: _native.DevicePtr, device: Device) -> None:
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return _describe(self.core, dtype_of("uint8")) | {"stream": None}
+
+    def tensor(self, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
         import torch
 
-        self._core = core.moved_by(0)
-        interface = cuda_array_interface(core, device, torch.uint8)
-        self.__cuda_array_interface__ = interface | {"stream": None}
+        require_gpu(self.device)
+        sizes = _checked_shape(self.core, dtype, shape)
+        self.add_current_stream()
+        raw = torch.as_tensor(self, device=f"cuda:{self.device.ordinal}")
+        self.attach_to(raw)
+        return _typed(raw, dtype, sizes)
 
 
 def device_tensor(
-    core: _native.DevicePtr, device: Device, dtype: torch.dtype, shape: Shape
+    core: _native.DevicePtr,
+    device: Device,
+    dtype: torch.dtype,
+    shape: Shape,
+    lender: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    import torch
+    return _TensorSource(core.moved_by(0), device, lender).tensor(dtype, shape)
 
-    source = _Bytes(core, device)
-    sizes = _checked_shape(core, dtype, shape)
-    core.use_on(device.current_stream())
-    return _typed(torch.as_tensor(source, device=f"cuda:{device.ordinal}"), dtype, sizes)
+
+def device_capsule(
+    core: _native.DevicePtr,
+    device: Device,
+    dtype: torch.dtype,
+    options: dict[str, Any],
+    lender: torch.Tensor | None = None,
+) -> Any:
+    """What `__dlpack__(**options)` returns. PyTorch checks the options, and orders the streams."""
+    source = _TensorSource(core.moved_by(0), device, lender)
+    capsule = source.tensor(dtype, None).__dlpack__(**options)
+    source.add_dlpack_stream(options.get("stream"))
+    return capsule
 
 
 def host_tensor(
