@@ -1,15 +1,17 @@
 """Scripts that never mention torch_pool give the same results with TORCH_POOL set."""
 
 import json
+import os
 
+import pytest
 from gpu_support import program
 
 
-def under_both(installed, name):
+def under_both(installed, *command):
     outputs = []
     for setting, backend in (("0", "native"), ("slack=0", "torch_pool")):
         env = installed["env"] | {"TORCH_POOL": setting}
-        *lines, used = program(name, env=env, cwd=installed["cwd"]).stdout.splitlines()
+        *lines, used = program(*command, env=env, cwd=installed["cwd"]).stdout.splitlines()
         assert used == backend
         outputs.append(lines)
     return outputs
@@ -24,4 +26,15 @@ def test_training_losses_are_equal_bit_for_bit(installed):
 def test_reduce_overhead_records_no_more_graphs(installed):
     stock, ours = (json.loads(lines[0]) for lines in under_both(installed, "compiled.py"))
     assert stock["restores"] > 0
+    assert ours == stock
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TORCH_POOL_TEST_SEEDS", "1"))))
+def test_a_random_program(installed, seed):
+    pytest.importorskip("cuda.bindings")
+    stock, ours = under_both(installed, "random_program.py", seed)
+    checks = [line.split() for line in stock]
+    origins = {"tensor", "pool", "pinned", "external", "graph", "foreign"}
+    assert {origin for origin, *_ in checks} >= origins
+    assert all(value == least == greatest for _, value, least, greatest in checks)
     assert ours == stock
