@@ -20,6 +20,10 @@ DEFAULTS |= {
 }
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "whole_card: no other process may use the GPU meanwhile")
+
+
 def pytest_terminal_summary(terminalreporter):
     reasons = " ".join(str(each.longrepr[2]) for each in terminalreporter.stats.get("skipped", []))
     if missing := sorted(set(re.findall(r"could not import '(\w+)", reasons))):

@@ -13,6 +13,8 @@ from support import GIB, MIB, ROOT, python
 
 import torch_pool
 
+pytestmark = pytest.mark.whole_card
+
 
 class Neighbour(subprocess.Popen):
     def take_all_but(self, size):
