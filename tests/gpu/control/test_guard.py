@@ -88,6 +88,27 @@ def test_a_waiting_operator_lets_other_threads_run_and_hears_ctrl_c(guard):
     torch.cuda.caching_allocator_delete(pointer)
 
 
+def test_ctrl_c_ends_a_wait_inside_a_backward_pass():
+    """The wait is on the autograd thread, and Python handles signals only on the main one."""
+    code = """
+    import os, signal, threading, torch, torch_pool
+    torch_pool.enable(budget="1.5GiB", on_oom="wait_and_retry", oom_timeout="inf")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    weights = torch.ones(1 << 28, device="cuda", requires_grad=True)
+    loss = weights.sum()
+    ctrl_c = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))
+    loss.register_hook(lambda _: ctrl_c.start())
+    try:
+        loss.backward()  # The gradient does not fit beside the weights.
+    except KeyboardInterrupt:
+        print("interrupted")
+    torch_pool.enable(budget="off")
+    weights.sum().backward()
+    print(weights.grad[-1].item())
+    """
+    assert python(code, timeout=60).stdout == "interrupted\n1.0\n"
+
+
 def test_cudnn_benchmarking_sets_off_no_hook(guard):
     guard.budget = "1.5GiB"
     images = torch.randn(32, 64, 200, 200, device="cuda")

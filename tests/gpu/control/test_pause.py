@@ -76,3 +76,60 @@ def test_compiled_outputs_survive_and_a_shared_tensor_refuses():
         torch_pool.pause()
     """
     assert python(code).stdout == "3.0 5.0\n"
+
+
+def test_five_thousand_regions():
+    code = """
+    import torch, torch_pool
+    torch_pool.enable()
+    kept = []
+    for number in range(5000):
+        with torch_pool.region(f"region {number}"):
+            kept.append(torch.full((1024,), number, device="cuda"))
+    torch_pool.pause("region 4999"), torch_pool.resume("region 4999")
+    print([tensor[-1].item() for tensor in kept] == list(range(5000)))
+    """
+    assert python(code, timeout=300).stdout == "True\n"
+
+
+def test_the_workspaces_of_cublas_stay_out_of_regions():
+    """Each stream's first product, that of the capture's stream too, happens in the region."""
+    code = """
+    import torch, torch_pool
+    torch_pool.enable()
+    # So long an inner dimension makes cuBLAS split the sum, in its workspace.
+    left = torch.full((16, 65536), 1 / 64, dtype=torch.half, device="cuda")
+    right = torch.ones(65536, 64, dtype=torch.half, device="cuda")
+    first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch_pool.region("first"):
+        kept = [left @ right]
+        with torch.cuda.graph(first):
+            kept.append(left @ right)
+    with torch_pool.region("second"), torch.cuda.graph(second):
+        product = left @ right
+    torch_pool.pause("first", keep=False)
+    second.replay()
+    print([(each.cpu().float() - 1024).abs().max().item() < 8 for each in (product, left @ right)])
+    """
+    assert python(code).stdout == "[True, True]\n"
+
+
+def test_the_random_state_of_graphs_stays_out_of_regions():
+    """PyTorch allocates it at the first capture, and every graph that draws numbers shares it."""
+    code = """
+    import torch, torch_pool
+    torch_pool.enable()
+    source = torch.ones(4096, device="cuda")
+    torch.rand_like(source * 2)
+    first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch_pool.region("first"), torch.cuda.graph(first):
+        kept = source * 2
+    with torch.cuda.graph(second):
+        noise = torch.rand_like(source)
+    torch_pool.pause("first", keep=False)
+    second.replay()
+    earlier = noise.cpu()
+    second.replay()
+    print(0.4 < earlier.mean().item() < 0.6, torch.equal(earlier, noise.cpu()))
+    """
+    assert python(code).stdout == "True False\n"

@@ -3,7 +3,7 @@ import threading
 import pytest
 import torch
 from gpu_support import capped, gibibytes, mebibytes, program
-from support import GIB, MIB
+from support import GIB, MIB, python
 
 import torch_pool
 
@@ -135,3 +135,23 @@ def test_graphed_callables_train_like_eager_ones():
         return [parameter.grad.clone() for parameter in model.parameters()]
 
     torch.testing.assert_close(gradients(True), gradients(False))
+
+
+def test_five_thousand_graphs_with_a_pool_each():
+    code = """
+    import torch, torch_pool
+    torch_pool.enable()
+    source, kept = torch.ones(1024, device="cuda"), []
+    source + 0
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for number in range(5000):
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin()
+            kept.append((graph, source + number))
+            graph.capture_end()
+    for graph, _ in kept:
+        graph.replay()
+    print([output[-1].item() for _, output in kept] == list(range(1, 5001)))
+    """
+    assert python(code, timeout=300).stdout == "True\n"

@@ -79,3 +79,13 @@ def test_a_graph_captures_into_a_users_pool(user):
     assert output.eq(7).all()
     assert allocated_in(pool) >= 32 * MIB
     del graph
+
+
+def test_frees_inside_a_pools_scope_are_not_put_off():
+    pool, side = torch.cuda.MemPool(), torch.cuda.Stream()
+    held = torch.cuda.memory_reserved()
+    with torch.cuda.use_mem_pool(pool):
+        for _ in range(40):
+            mebibytes(128).record_stream(side)
+            torch.cuda.synchronize()
+    assert torch.cuda.max_memory_reserved() - held < 512 * MIB

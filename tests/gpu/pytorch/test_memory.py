@@ -1,5 +1,6 @@
 """Statistics, limits and running out."""
 
+import contextlib
 import ctypes
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from gpu_support import capped, gibibytes, mebibytes, without_host_wait
-from support import GIB, MIB
+from support import GIB, MIB, python
 
 import torch_pool
 
@@ -128,15 +129,58 @@ def test_uncached_mode_bypasses_the_pool():
     assert uncached.all()
 
 
-def test_plain_memory_suits_legacy_ipc():
-    def exports(tensor):
-        get_handle = ctypes.CDLL("libcuda.so.1").cuIpcGetMemHandle
-        return get_handle(ctypes.create_string_buffer(64), ctypes.c_uint64(tensor.data_ptr())) == 0
+def exports(tensor):
+    get_handle = ctypes.CDLL("libcuda.so.1").cuIpcGetMemHandle
+    return get_handle(ctypes.create_string_buffer(64), ctypes.c_uint64(tensor.data_ptr())) == 0
 
+
+def test_plain_memory_suits_legacy_ipc():
     with torch_pool.plain_memory(), ThreadPoolExecutor(1) as other:
         plain = mebibytes(64)
         on_another_thread = other.submit(mebibytes, 64).result()
     assert [exports(t) for t in (plain, on_another_thread, mebibytes(64))] == [True, False, False]
+
+
+@contextlib.contextmanager
+def expandable_segments_off():
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
+def reads_as_expandable():
+    return torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"]
+
+
+def test_switching_expandable_segments_off_gives_exportable_memory():
+    assert reads_as_expandable()
+    mebibytes(256)  # This leaves idle pages, which must not serve the next two.
+    with expandable_segments_off():
+        assert not reads_as_expandable()
+        plain = [mebibytes(128), mebibytes(0.25)]
+    assert [exports(tensor) for tensor in (*plain, mebibytes(64))] == [True, True, False]
+
+
+def test_a_region_stays_pausable_while_expandable_segments_is_off():
+    with expandable_segments_off(), torch_pool.region("switched off"):
+        tensor = mebibytes(64, 5)
+    assert torch_pool.pause("switched off") >= 64 * MIB
+    torch_pool.resume("switched off", free_host_memory=True)
+    assert tensor.eq(5).all()
+
+
+def test_expandable_segments_in_the_variable_is_ignored():
+    code = """
+    import torch, torch_pool
+    torch_pool.enable()
+    tensor = torch.ones(1 << 24, device="cuda")
+    settings = torch.cuda.memory._snapshot()["allocator_settings"]
+    print(settings["expandable_segments"], torch_pool.stats().pages_created > 0)
+    """
+    result = python(code, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"})
+    assert result.stdout == "True True\n"
 
 
 def test_new_threads_allocate_and_free():

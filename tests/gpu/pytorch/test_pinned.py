@@ -90,3 +90,20 @@ def test_the_data_loader_pins_batches_of_every_size():
 def test_more_than_the_host_has_is_an_error():
     with pytest.raises(torch.OutOfMemoryError, match="The host is out of memory"):
         pinned(1 << 46)
+
+
+def test_large_buffers_start_on_a_4_kib_boundary():
+    """Direct I/O needs that, and PyTorch's own pinned memory has it."""
+    pinned(64 * MIB)
+    _small = pinned(1000)
+    buffers = [pinned(size) for size in (3_000_000, MIB + 1, 4 * MIB, 16 * MIB + 512, 32 * MIB)]
+    assert [buffer.data_ptr() % 4096 for buffer in buffers] == [0] * 5
+
+
+def test_small_survivors_do_not_hold_large_segments(before):
+    survivors = []
+    for _ in range(8):
+        pinned(256 * MIB)
+        survivors.append(pinned(2 * MIB))
+    torch._C._host_emptyCache()
+    assert held() - before <= 40 * MIB
