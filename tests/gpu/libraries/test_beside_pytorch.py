@@ -1,6 +1,5 @@
 """Libraries that call CUDA by themselves, in the same process as PyTorch."""
 
-import importlib.util
 import os
 import re
 from pathlib import Path
@@ -11,17 +10,11 @@ from gpu_support import program
 TIGHT = {"TORCH_POOL": "slack=0"}
 
 
-def require(package):
-    """As `importorskip`, but only the child process imports the package."""
-    if importlib.util.find_spec(package) is None:
-        pytest.skip(f"could not import {package!r}")
-
-
 @pytest.mark.parametrize(
     ("library", "package"), [("the_runtime", "cuda.bindings"), ("cupy", "cupy"), ("jax", "jax")]
 )
 def test_a_foreign_capture_survives(library, package):
-    pytest.importorskip(package) if "." in package else require(package)
+    pytest.importorskip(package)
     assert program("foreign_capture.py", library, env=TIGHT, timeout=180).stdout == "torch_pool\n"
 
 

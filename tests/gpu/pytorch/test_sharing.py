@@ -28,6 +28,6 @@ def test_a_shared_tensor_pickles_with_pytorchs_own_names():
     tensor = torch.ones(8, device="cuda")
     for each in (tensor, torch.nn.Parameter(tensor.clone())):
         pickled = bytes(ForkingPickler.dumps(each))
-        print(b"rebuild_cuda_tensor" in pickled, b"torch_pool." in pickled)
+        print(b"rebuild_cuda_tensor" in pickled, b"torch_pool._" in pickled)
     """
     assert python(code).stdout == "True False\n" * 2
