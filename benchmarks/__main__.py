@@ -3,15 +3,45 @@
 import argparse
 import sys
 import time
+from collections.abc import Callable
+from contextlib import closing
 
-from benchmarks import parts, pool_alone, publish, reading, workers
+from benchmarks.guard import caps, limits
+from benchmarks.harness import allocators, publish
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.tables import Tables
+from benchmarks.memory import by_hand
+from benchmarks.pinned import pinned
+from benchmarks.pool import blocks, pause, scenarios, spill, threads, traces
+from benchmarks.torch import generation, live, startup
+from benchmarks.trace import alone, reading, recording
 from torch_pool._core.gpus import missing_cuda
-from torch_pool._loader.extension import native
 
-_PARTS = [*parts.ALL, "reading"]
+Part = Callable[[Bench], Tables]
+
+_ORDER: list[Part] = [
+    reading.run,
+    traces.run,
+    threads.run,
+    caps.run,
+    alone.run,
+    scenarios.run,
+    live.run,
+    limits.run,
+    generation.run,
+    startup.run,
+    pinned.run,
+    by_hand.run,
+    spill.run,
+    pause.run,
+    recording.run,
+    blocks.run,  # Last in the workers, because it leaves every allocator's tables large.
+]
+# On the command line, a part has the name of its module.
+_PARTS = {part.__module__.rpartition(".")[2]: part for part in _ORDER}
 
 
-def main() -> None:
+def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(_PARTS))
     parser.add_argument("--rounds", type=int, default=3)
@@ -19,40 +49,57 @@ def main() -> None:
         "--no-docs", action="store_true", help="print the tables, and write nothing"
     )
     parser.add_argument("--docs-only", action="store_true", help="write the stored results again")
+    parser.add_argument(
+        "--allocators",
+        type=_names_among(allocators.available()),
+        metavar="A,B",
+        help=f"compare only these with {allocators.CACHING}, and write nothing",
+    )
     arguments = parser.parse_args()
     if set(arguments.parts) - set(_PARTS) or arguments.rounds < 1:
         parser.error(f"the parts are {', '.join(_PARTS)}, and there must be a round or more")
-    names = [] if arguments.docs_only else arguments.parts or _PARTS
-    on_gpu = [name for name in names if name in parts.ALL]
-    if on_gpu and (reason := missing_cuda()):
-        print(f"The rivals need a GPU, and {reason}. These figures are simulated.")
-        pool_alone.table(simulate=True).show()
-        return
-    for key, table in _measure(on_gpu, "reading" in names, arguments.rounds):
+    return arguments
+
+
+def _names_among(known: list[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = text.split(",")
+        if set(names) - set(known):
+            raise argparse.ArgumentTypeError(f"choose among {', '.join(known)}")
+        return names
+
+    return parse
+
+
+def _measure(name: str, bench: Bench, stores: bool) -> None:
+    start = time.monotonic()
+    for key, table in _PARTS[name](bench):
+        table.machine = table.machine or bench.machine
         table.show()
-        if not arguments.no_docs:
+        if stores:
             publish.store(key, table)
-    if not arguments.no_docs:
-        publish.write_docs()
+    print(f"\n({name} took {time.monotonic() - start:.0f} s)", file=sys.stderr)
 
 
-def _measure(on_gpu: list[str], reads: bool, rounds: int) -> parts.Tables:
-    if reads:
-        yield "reading", reading.table(rounds)
-    if not on_gpu:
+def main() -> None:
+    arguments = _parse()
+    names = [] if arguments.docs_only else arguments.parts or list(_PARTS)
+    needs_gpu = any(_PARTS[name] is not reading.run for name in names)
+    if needs_gpu and (reason := missing_cuda()):
+        print(f"The rivals need a GPU, and {reason}. These figures are simulated.")
+        alone.table(simulate=True).show()
         return
-    native()
-    with workers.start(workers.available()) as team:
-        team.share_out("drivers.build", ["c10_replay", "by_hand"])
-        team.prepare("device.describe")
-        machine = f"{team.call(workers.CACHING, 'device.describe')}, in {rounds} rounds"
-        print(machine, flush=True)
-        for name in on_gpu:
-            start = time.monotonic()
-            for key, table in parts.ALL[name](team, rounds):
-                table.machine = machine
-                yield key, table
-            print(f"\n({name} took {time.monotonic() - start:.0f} s)", file=sys.stderr)
+    # A table that lacks some allocators must not replace a whole one.
+    stores = not (arguments.no_docs or arguments.allocators)
+    chosen = {allocators.CACHING, *(arguments.allocators or allocators.available())}
+    bench = Bench(arguments.rounds, [name for name in allocators.available() if name in chosen])
+    with closing(bench):
+        if needs_gpu:
+            print(bench.machine, flush=True)
+        for name in names:
+            _measure(name, bench, stores)
+    if stores:
+        publish.write_docs()
 
 
 if __name__ == "__main__":

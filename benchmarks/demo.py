@@ -2,11 +2,14 @@
 
 import statistics
 
-from benchmarks import pool_alone, workers
+from benchmarks.harness import device, workers
+from benchmarks.harness.allocators import CACHING, POOL
+from benchmarks.harness.steps import time_steps
+from benchmarks.programs.workloads import transformer
+from benchmarks.trace import alone
 from torch_pool._cli.terminal import print_table
 from torch_pool._core.gpus import missing_cuda
 from torch_pool._core.sizes import format_size
-from torch_pool._loader.extension import native
 
 _STEPS = 30
 _ROUNDS = 3
@@ -16,13 +19,11 @@ def main() -> None:
     if reason := missing_cuda():
         print(f"No GPU to train on ({reason}).")
         print("Replaying the shipped traces on a simulated device instead.", flush=True)
-        pool_alone.table(simulate=True).show()
+        alone.table(simulate=True).show()
         return
-    native()
-    with workers.start([workers.CACHING, workers.POOL]) as team:
-        team.prepare("device.describe")
-        print(team.call(workers.CACHING, "device.describe"), flush=True)
-        results = team.interleave(_ROUNDS, "workloads.measure", "transformer", _STEPS)
+    print(device.describe(), flush=True)
+    with workers.start([CACHING, POOL], _ROUNDS) as team:
+        results = team.interleave(time_steps, transformer, _STEPS)
     rows = []
     for name, runs in results.items():
         live, held, step = (

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import publish
-from benchmarks.tables import spread
+from benchmarks.harness import publish
+from benchmarks.harness.tables import spread
 
 
 @pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)

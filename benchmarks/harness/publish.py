@@ -5,19 +5,19 @@ import json
 import re
 from pathlib import Path
 
-from benchmarks.tables import Table
-from benchmarks.workers import CACHING, EXPANDABLE, POOL
+from benchmarks.harness.allocators import CACHING, EXPANDABLE, POOL
+from benchmarks.harness.tables import Table
 from torch_pool._cli.plot import new_figure
 from torch_pool._cli.terminal import markdown_table
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 RESULTS = ROOT / "benchmarks/results.json"
 PAGES = (ROOT / "docs/benchmarks.md", ROOT / "README.md")
 
 _SLOT = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _COLOURS = ("#999999", "#e69f00", "#cc79a7", "#009e73")
 
-# The words, then the table, its row (the first, if None) and the format of a figure.
+# The README's rows: a label, the key of a table, a row of it (None for the first) and a format.
 _HEADLINES = [
     ("Memory held over memory used, on seven real traces: mean", "held", "mean", "{:.3f}"),
     ("The same, worst", "held", "worst", "{:.3f}"),
@@ -35,7 +35,7 @@ def load() -> dict[str, Table]:
 
 
 def store(key: str, table: Table) -> None:
-    """One line for each table, with six digits of each figure."""
+    """Add or replace one table. The file has a line for each, and six digits of a figure."""
     lines = []
     for name, each in (load() | {key: table}).items():
         text = json.dumps(dataclasses.asdict(each))
@@ -45,6 +45,8 @@ def store(key: str, table: Table) -> None:
 
 
 def filled_in(page: str, tables: dict[str, Table]) -> str:
+    """The page, with what lies between each `<!-- key -->` and `<!-- end -->` written anew."""
+
     def content(key: str) -> str:
         if key == "headline":
             return _headline(tables)
@@ -63,6 +65,7 @@ def write_docs() -> None:
 
 
 def _machines(tables: dict[str, Table]) -> str:
+    """Names the machine of most tables, then the tables that were measured elsewhere."""
     usual, *others = sorted(
         {table.machine for table in tables.values()},
         key=lambda machine: (-sum(table.machine == machine for table in tables.values()), machine),
@@ -77,7 +80,7 @@ def _machines(tables: dict[str, Table]) -> str:
 def _headline(tables: dict[str, Table]) -> str:
     def cell(table: Table, row: str | None, column: str, form: str) -> str:
         if column not in table.columns:
-            return "1"  # The others are over the caching allocator's.
+            return "1"  # A table of ratios to the caching allocator has no column for it.
         value = table.median(row or next(iter(table.rows)), column)
         return "out of memory" if value is None else form.format(value)
 

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from benchmarks.tables import Runs, Table
+from benchmarks.harness.allocators import POOL
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.tables import Runs, Table, Tables
 from torch_pool._cli.replay import Conditions, replay
 from torch_pool._core.sizes import MIB, Size, format_size
 from torch_pool._tracing.jobs import SHIPPED, load
@@ -32,3 +34,7 @@ def table(simulate: bool) -> Table:
             "Driver calls after step 6": [sum(default["driver_calls_by_step"][6:])],
         }
     return Table(f"torch_pool alone, on {'a simulated device' if simulate else 'the GPU'}", rows)
+
+
+def run(bench: Bench) -> Tables:
+    yield "alone", bench.team.call(POOL, table, False)

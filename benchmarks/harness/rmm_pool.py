@@ -1,4 +1,4 @@
-"""RMM's pool as PyTorch's allocator. It has no statistics there, and no way to empty its cache."""
+"""RMM's pool as PyTorch's allocator, with the statistics and emptying that PyTorch lacks for it."""
 
 from typing import Any
 
@@ -28,5 +28,5 @@ def renew() -> None:
 
 
 def held() -> int:
-    """It never shrinks, so this is its peak too."""
+    """The pool's size. It never shrinks, so this is its peak too."""
     return int(_pool.pool_size())

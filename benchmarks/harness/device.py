@@ -3,18 +3,19 @@
 import ctypes
 import gc
 import subprocess
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
-from benchmarks import rmm_pool
+from benchmarks.harness import rmm_pool
 from torch_pool._core.sizes import GIB, MIB
 
 
 @contextmanager
 def empty_device() -> Iterator[None]:
-    """Start with no peaks, and leave the whole device to the next allocator."""
+    """Reset the peaks on entry. On exit, give all memory back for the next allocator's run."""
     torch.cuda.init()
     if not rmm_pool.is_installed():
         torch.cuda.reset_peak_memory_stats()
@@ -68,12 +69,28 @@ def gibibytes(size: float) -> torch.Tensor:
     return torch.empty(int(size * GIB), dtype=torch.uint8, device="cuda")
 
 
+def pin(count: int, size: int) -> list[torch.Tensor]:
+    return [
+        torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True) for _ in range(count)
+    ]
+
+
+def seconds(action: Callable[[], object]) -> float:
+    """The time of `action`, and of the work that it queues on the GPU."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    action()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
 def keep_busy(seconds: float) -> None:
     """Queue about this much work on the current stream."""
     torch.cuda._sleep(int(seconds * 1000 * torch.cuda.get_device_properties(0).clock_rate))
 
 
 def describe() -> str:
-    query = ["nvidia-smi", "--id=0", "--query-gpu=driver_version", "--format=csv,noheader"]
-    driver = subprocess.check_output(query, text=True).strip()
-    return f"{torch.cuda.get_device_name()}, driver {driver}, PyTorch {torch.__version__}"
+    """The GPU and the software. This does not start CUDA."""
+    query = ["nvidia-smi", "--id=0", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    name, driver = subprocess.check_output(query, text=True).strip().rsplit(", ", 1)
+    return f"{name}, driver {driver}, PyTorch {torch.__version__}"

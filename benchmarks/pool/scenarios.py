@@ -1,10 +1,16 @@
-"""Short patterns that users have reported. Each returns one number, or None if it ran out."""
+"""Short patterns that users have reported.
+
+Each returns one number, or None if it ran out of memory. Its docstring labels its row.
+"""
 
 import time
 
 import torch
 
-from benchmarks.device import capped, gibibytes, keep_busy
+from benchmarks.harness.allocators import RMM
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.device import capped, gibibytes, keep_busy
+from benchmarks.harness.tables import Table, Tables
 from torch_pool._core.sizes import GIB
 
 
@@ -63,4 +69,8 @@ def empty_cache_rounds() -> float:
     return (time.perf_counter() - start) * 1000 / rounds
 
 
-ALL = [large_pieces, small_pieces, side_stream, outgrown_block, empty_cache_rounds]
+def run(bench: Bench) -> Tables:
+    team = bench.team.without(RMM)
+    scenarios = (large_pieces, small_pieces, side_stream, outgrown_block, empty_cache_rounds)
+    rows = {str(scenario.__doc__): team.interleave(scenario) for scenario in scenarios}
+    yield "scenarios", Table("Scenarios", rows, 2)

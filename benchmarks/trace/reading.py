@@ -10,7 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.tables import Runs, Table
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.tables import Runs, Table, Tables
 from torch_pool._cli.replay import Conditions
 from torch_pool._core.sizes import MIB
 from torch_pool._loader.extension import native
@@ -18,7 +19,7 @@ from torch_pool._tracing.jobs import load, read_trace
 
 
 def _repeated(text: str, times: int) -> str:
-    """Each repeat starts from an empty device."""
+    """The trace several times over, with everything freed between one repeat and the next."""
     lines = text.splitlines()
     count = sum(line.startswith("a") for line in lines)
     kept = set(range(count)) - {int(line[2:]) for line in lines if line.startswith("f")}
@@ -40,7 +41,7 @@ def _cost(path: str) -> tuple[float, float]:
     return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
-def table(rounds: int) -> Table:
+def run(bench: Bench) -> Tables:
     text = read_trace("llama_generate")
     files = {
         "`llama_generate`, the largest shipped": _repeated(text, 1).encode(),
@@ -48,13 +49,13 @@ def table(rounds: int) -> Table:
         "An xz bomb of 8 GiB, refused": lzma.compress(b"\n" * (64 * MIB), preset=1) * 128,
     }
     rows: dict[str, dict[str, Runs]] = {}
-    # From a small process, whose own peak of memory the children do not inherit.
+    # A child of this process would inherit its peak of memory. A fork server's is small.
     context = multiprocessing.get_context("forkserver")
     with tempfile.TemporaryDirectory() as folder, context.Pool(1, maxtasksperchild=1) as fresh:
         path = Path(folder, "job.trace")
         for name, content in files.items():
             path.write_bytes(content)
-            costs = [fresh.apply(_cost, (str(path),)) for _ in range(rounds)]
+            costs = [fresh.apply(_cost, (str(path),)) for _ in range(bench.rounds)]
             rows[name] = {"Seconds": [c[0] for c in costs], "MiB": [c[1] for c in costs]}
-    machine = f"{os.cpu_count()} {platform.machine()} cores, in {rounds} rounds"
-    return Table("Reading and replaying, simulated", rows, 1, machine=machine)
+    machine = f"{os.cpu_count()} {platform.machine()} cores, in {bench.rounds} rounds"
+    yield "reading", Table("Reading and replaying, simulated", rows, 1, machine=machine)

@@ -6,9 +6,9 @@
 
 #include <array>
 
+#include "../harness/stopwatch.h"
 #include "driver/cuda_driver.h"
 #include "memory/memory_manager.h"
-#include "stopwatch.h"
 
 namespace torch_pool {
 namespace {
@@ -41,7 +41,7 @@ double time_manager() {
 }
 
 double time_async() {
-  // At its best: it keeps what it has, as it does under PyTorch.
+  // Tell CUDA's pool to keep freed memory, as PyTorch does. That is its fastest setting.
   cudaMemPool_t pool = nullptr;
   std::uint64_t threshold = kUnlimited;
   require_success(cudaDeviceGetDefaultMemPool(&pool, 0));

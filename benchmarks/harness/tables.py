@@ -1,10 +1,13 @@
 """Measurements as tables."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from torch_pool._cli.terminal import markdown_table, print_table
+
+T = TypeVar("T")
 
 # One value for each round. None stands for out of memory, and a text is shown as it is.
 Runs = Sequence[float | str | None]
@@ -33,7 +36,7 @@ def spread(values: Runs, digits: int) -> str:
 @dataclass
 class Table:
     title: str
-    rows: dict[str, dict[str, Runs]]
+    rows: Mapping[str, Mapping[str, Runs]]
     digits: int = 0
     summaries: list[str] = field(default_factory=list)
     machine: str = ""
@@ -63,5 +66,34 @@ class Table:
         }
         return [
             [name, *(spread(row[column], self.digits) for column in self.columns)]
-            for name, row in (self.rows | summaries).items()
+            for name, row in {**self.rows, **summaries}.items()
         ]
+
+
+# What a benchmark yields: each table, with the key of its place in the docs.
+Tables = Iterator[tuple[str, Table]]
+
+
+def tabulate(
+    title: str,
+    results: Mapping[str, Mapping[str, Sequence[T]]],
+    value: Callable[[T], float | str | None],
+    digits: int,
+    *summaries: str,
+) -> Table:
+    """A table of one `value` from each result. `results` is by row, then column, then round."""
+    rows = {
+        row: {column: [value(run) for run in runs] for column, runs in columns.items()}
+        for row, columns in results.items()
+    }
+    return Table(title, rows, digits, list(summaries))
+
+
+def from_columns(title: str, columns: Mapping[str, list[dict[str, float]]], digits: int) -> Table:
+    """A table from runs that each gave a figure for every row."""
+    names = next(iter(columns.values()))[0]
+    rows = {
+        row: {column: [run[row] for run in runs] for column, runs in columns.items()}
+        for row in names
+    }
+    return Table(title, rows, digits)

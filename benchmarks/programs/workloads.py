@@ -6,8 +6,6 @@ given, so every allocator sees the same ones.
 
 import math
 import random
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -181,62 +179,8 @@ def small_batch_generator(tokens: int) -> Step:
     return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **lengths)
 
 
-def tokens_a_second() -> float:
-    tokens, rates = 16, []
-    with torch.device("cuda"):
-        generate = small_batch_generator(tokens)
-        for _ in range(7):
-            start = time.perf_counter()
-            generate()
-            torch.cuda.synchronize()
-            rates.append(tokens / (time.perf_counter() - start))
-    return statistics.median(rates[1:])
-
-
-# How many steps of each are timed.
-STEPS = {
-    "gpt2_fixed": 10,
-    "llama_sft": 12,
-    "llama_lora": 16,
-    "llama_generate": 4,
-    "resnet_multiscale": 16,
-    "moe_train": 12,
-    "offload_streams": 24,
-}
-
-
-def measure(name: str, steps: int) -> dict[str, float]:
-    """Times `steps` steps after a first one. The pool grows mostly in the earlier half."""
-    torch.manual_seed(0)
-    # cuDNN's attention compiles for every new length, which would drown the allocator.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    with torch.device("cuda"):
-        return _time_steps(name, steps)
-
-
-def _time_steps(name: str, steps: int) -> dict[str, float]:
-    step = globals()[name](random.Random(0))
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    torch.cuda.synchronize()
-    times = []
-    for _ in range(steps):
-        start = time.perf_counter()
-        step()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1000)
-    return {
-        "step_ms": statistics.fmean(times),
-        "later_step_ms": statistics.fmean(times[steps // 2 :]),
-        "live_and_pending": torch.cuda.memory_stats()["active_bytes.all.peak"],
-        "live": torch.cuda.max_memory_allocated(),
-        "held": torch.cuda.max_memory_reserved(),
-    }
-
-
 def load_libraries() -> None:
-    """Import ahead, so that all workers can do it at once."""
+    """Import the libraries that the workloads use, so that no timed run has to."""
     from peft import get_peft_model  # noqa: F401
     from torchvision.models import resnet50  # noqa: F401
     from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401

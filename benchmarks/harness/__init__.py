@@ -1,0 +1,1 @@
+"""What the benchmarks share: processes, device helpers, tables and the writer of the docs."""

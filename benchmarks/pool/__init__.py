@@ -1,0 +1,1 @@
+"""The pool: hits, misses, threads, spilling and pausing."""

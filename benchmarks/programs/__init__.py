@@ -1,0 +1,1 @@
+"""The jobs that the benchmarks run. Nothing here measures."""
