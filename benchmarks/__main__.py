@@ -12,7 +12,7 @@ from benchmarks.harness.bench import Bench
 from benchmarks.harness.tables import Tables
 from benchmarks.memory import by_hand
 from benchmarks.pinned import pinned
-from benchmarks.pool import blocks, pause, scenarios, spill, threads, traces
+from benchmarks.pool import blocks, pause, scenarios, spill, stall, threads, traces
 from benchmarks.torch import generation, live, startup
 from benchmarks.trace import alone, reading, recording
 from torch_pool._core.gpus import missing_cuda
@@ -23,6 +23,7 @@ _ORDER: list[Part] = [
     reading.run,
     traces.run,
     threads.run,
+    stall.run,
     caps.run,
     alone.run,
     scenarios.run,

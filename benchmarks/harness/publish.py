@@ -52,6 +52,8 @@ def filled_in(page: str, tables: dict[str, Table]) -> str:
             return _headline(tables)
         if key == "machines":
             return _machines(tables)
+        if key not in tables:
+            return "No result is stored for this table."
         return f"{tables[key].title}:\n\n{tables[key].markdown()}"
 
     return _SLOT.sub(lambda slot: f"{slot[1]}{content(slot[2])}\n{slot[3]}", page)
