@@ -30,7 +30,7 @@ stress:
 	@echo "$(OPERATIONS) operations, and nothing was corrupted or leaked"
 
 bench:
-	$(NEED) $(BASE) matplotlib transformers torchvision peft
+	$(NEED) $(BASE) matplotlib transformers torchvision peft timm torch-geometric
 	$(RUN) -m benchmarks $(ARGS)
 
 lint:
