@@ -1,19 +1,22 @@
 """Run the comparison: `python -m benchmarks [--rounds N] [--no-docs] [PART ...]`."""
 
 import argparse
+import math
 import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
 
 from benchmarks.guard import caps, limits
-from benchmarks.harness import allocators, publish
+from benchmarks.harness import allocators, forking, publish
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.tables import Tables
 from benchmarks.memory import by_hand
 from benchmarks.pinned import pinned
-from benchmarks.pool import blocks, pause, scenarios, spill, stall, threads, traces
-from benchmarks.torch import generation, live, startup
+from benchmarks.pool import blocks, patterns, pause, scenarios, spill, stall, threads, traces
+from benchmarks.programs.catalogue import PROGRAMS
+from benchmarks.programs.synthetic import PATTERNS
+from benchmarks.torch import generation, live, startup, wide
 from benchmarks.trace import alone, reading, recording
 from torch_pool._core.gpus import missing_cuda
 
@@ -37,6 +40,8 @@ _ORDER: list[Part] = [
     pause.run,
     recording.run,
     blocks.run,  # Last in the workers, because it leaves every allocator's tables large.
+    patterns.run,
+    wide.run,
 ]
 # On the command line, a part has the name of its module.
 _PARTS = {part.__module__.rpartition(".")[2]: part for part in _ORDER}
@@ -56,7 +61,21 @@ def _parse() -> argparse.Namespace:
         metavar="A,B",
         help=f"compare only these with {allocators.CACHING}, and write nothing",
     )
+    group = parser.add_argument_group("for wide and patterns")
+    group.add_argument(
+        "--programs",
+        type=_names_among([program.name for program in (*PROGRAMS, *PATTERNS)]),
+        metavar="A,B",
+        help="run only these, and write nothing",
+    )
+    group.add_argument("--held-out", action="store_true", help="add the programs kept from tuning")
+    group.add_argument("--no-cap", action="store_true", help="leave out the runs under a cap")
+    group.add_argument(
+        "--seconds", type=float, default=0.5, help="how long wide times each run (default: 0.5)"
+    )
     arguments = parser.parse_args()
+    if not 0 < arguments.seconds < math.inf:
+        parser.error("--seconds must be above zero")
     if set(arguments.parts) - set(_PARTS) or arguments.rounds < 1:
         parser.error(f"the parts are {', '.join(_PARTS)}, and there must be a round or more")
     return arguments
@@ -84,16 +103,24 @@ def _measure(name: str, bench: Bench, stores: bool) -> None:
 
 def main() -> None:
     arguments = _parse()
+    forking.postpone_cuda()
     names = [] if arguments.docs_only else arguments.parts or list(_PARTS)
     needs_gpu = any(_PARTS[name] is not reading.run for name in names)
     if needs_gpu and (reason := missing_cuda()):
         print(f"The rivals need a GPU, and {reason}. These figures are simulated.")
         alone.table(simulate=True).show()
         return
-    # A table that lacks some allocators must not replace a whole one.
-    stores = not (arguments.no_docs or arguments.allocators)
+    # A table that lacks some allocators or programs must not replace a whole one.
+    stores = not (arguments.no_docs or arguments.allocators or arguments.programs)
     chosen = {allocators.CACHING, *(arguments.allocators or allocators.available())}
-    bench = Bench(arguments.rounds, [name for name in allocators.available() if name in chosen])
+    bench = Bench(
+        rounds=arguments.rounds,
+        allocators=[name for name in allocators.available() if name in chosen],
+        program_names=arguments.programs,
+        includes_held_out=arguments.held_out,
+        tries_caps=not arguments.no_cap,
+        seconds=arguments.seconds,
+    )
     with closing(bench):
         if needs_gpu:
             print(bench.machine, flush=True)

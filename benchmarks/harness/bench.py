@@ -1,17 +1,24 @@
 """What a benchmark is given: the command line's choices, and workers that start on first use."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from benchmarks.harness import device, workers
+from benchmarks.programs.program import Program
 
 
+@dataclass
 class Bench:
-    def __init__(self, rounds: int, allocators: list[str]) -> None:
-        self.rounds = rounds
-        self.allocators = allocators
-        self._team: workers.Workers | None = None
-        self._running = ExitStack()
+    rounds: int
+    allocators: list[str]
+    program_names: list[str] | None
+    includes_held_out: bool
+    tries_caps: bool
+    seconds: float
+    _team: workers.Workers | None = field(default=None, init=False)
+    _running: ExitStack = field(default_factory=ExitStack, init=False)
 
     @cached_property
     def machine(self) -> str:
@@ -22,6 +29,11 @@ class Bench:
         if self._team is None:
             self._team = self._running.enter_context(workers.start(self.allocators, self.rounds))
         return self._team
+
+    def chosen(self, programs: Sequence[Program]) -> list[Program]:
+        if self.program_names:
+            return [each for each in programs if each.name in self.program_names]
+        return [each for each in programs if self.includes_held_out or not each.is_held_out]
 
     def close(self) -> None:
         """End the workers, which gives their memory back. The next use of `team` starts others."""

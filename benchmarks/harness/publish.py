@@ -25,6 +25,13 @@ _HEADLINES = [
     ("One allocation or free that hits", "hit", "median", "{:.0f} ns"),
     ("7 GiB from scattered memory at the limit, GPU busy", "scenarios", None, "{:,.0f} ms"),
     ("Step time of seven real jobs, over the stock one's", "step_all", "geometric mean", "{:.3f}"),
+    (
+        "The same for many ordinary programs: mean",
+        "wide_time",
+        "geometric mean",
+        "{:.3f}",
+    ),
+    ("The worst of those programs", "wide_time", "worst", "{:.3f}"),
     ("A small job's first steps, capped at 1.02 times its use", "capped", None, "{:.1f} ms"),
 ]
 
@@ -53,7 +60,7 @@ def filled_in(page: str, tables: dict[str, Table]) -> str:
         if key == "machines":
             return _machines(tables)
         if key not in tables:
-            return "No result is stored for this table."
+            return f"No result is stored for `{key}`."
         return f"{tables[key].title}:\n\n{tables[key].markdown()}"
 
     return _SLOT.sub(lambda slot: f"{slot[1]}{content(slot[2])}\n{slot[3]}", page)
@@ -84,11 +91,14 @@ def _headline(tables: dict[str, Table]) -> str:
         if column not in table.columns:
             return "1"  # A table of ratios to the caching allocator has no column for it.
         value = table.median(row or next(iter(table.rows)), column)
-        return "out of memory" if value is None else form.format(value)
+        if value is None:
+            return "out of memory"
+        return form.format(value) + (table.coverage(column) if row in table.summaries else "")
 
     rows = [
         [words, *(cell(tables[key], row, name, form) for name in (CACHING, EXPANDABLE, POOL))]
         for words, key, row, form in _HEADLINES
+        if key in tables
     ]
     return markdown_table(["", "Stock allocator", f"`{EXPANDABLE}`", POOL], rows)
 

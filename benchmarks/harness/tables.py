@@ -24,9 +24,9 @@ def spread(values: Runs, digits: int) -> str:
     """The median, and the range of the runs where it shows."""
     if None in values:
         return "out of memory"
+    if texts := [value for value in values if isinstance(value, str)]:
+        return texts[0]
     numbers = [value for value in values if isinstance(value, int | float)]
-    if not numbers:
-        return str(values[0])
     low, middle, high = (
         f"{value:,.{digits}f}" for value in (min(numbers), statistics.median(numbers), max(numbers))
     )
@@ -48,10 +48,16 @@ class Table:
     def median(self, row: str, column: str) -> float | None:
         """Of one cell, or a summary of the medians of a column."""
         if row in self.summaries:
-            return _SUMMARIES[row]([self.median(each, column) or 0 for each in self.rows])
+            figures = self._figures(column)
+            return _SUMMARIES[row](figures) if figures else None
         values = self.rows[row][column]
         numbers = [value for value in values if isinstance(value, int | float)]
         return statistics.median(numbers) if len(numbers) == len(values) else None
+
+    def coverage(self, column: str) -> str:
+        """To follow a summary that leaves out the rows whose runs failed."""
+        count = len(self._figures(column))
+        return "" if count == len(self.rows) else f" ({count} of {len(self.rows)} ran)"
 
     def show(self) -> None:
         print_table(self.title, ["", *self.columns], self._cells())
@@ -59,14 +65,21 @@ class Table:
     def markdown(self) -> str:
         return markdown_table(["", *self.columns], self._cells())
 
+    def _figures(self, column: str) -> list[float]:
+        return [value for row in self.rows if (value := self.median(row, column)) is not None]
+
+    def _summary(self, name: str, column: str) -> str:
+        value = self.median(name, column)
+        return "none ran" if value is None else spread([value], self.digits) + self.coverage(column)
+
     def _cells(self) -> list[list[str]]:
-        summaries = {
-            name: {column: [self.median(name, column)] for column in self.columns}
-            for name in self.summaries
-        }
-        return [
+        rows = [
             [name, *(spread(row[column], self.digits) for column in self.columns)]
-            for name, row in {**self.rows, **summaries}.items()
+            for name, row in self.rows.items()
+        ]
+        return rows + [
+            [name, *(self._summary(name, column) for column in self.columns)]
+            for name in self.summaries
         ]
 
 

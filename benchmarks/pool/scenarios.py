@@ -58,6 +58,20 @@ def outgrown_block() -> float:
     return _held()
 
 
+def small_survivors() -> float | None:
+    """Cap of 4.1 GiB: free 4 GiB, keep every eighth of 4,000 MiB, empty the cache (GiB held)"""
+    with capped(4.1 * GIB):
+        try:
+            gibibytes(4)
+            _kept = [gibibytes(1 / 1024) for _ in range(4000)][::8]
+            torch.cuda.empty_cache()
+            held = _held()
+            gibibytes(1)  # What was given back must be usable.
+        except torch.OutOfMemoryError:
+            return None
+    return held
+
+
 def empty_cache_rounds() -> float:
     """Allocate three 4 GiB tensors, drop them and empty the cache (ms a round)"""
     rounds = 3
@@ -71,6 +85,13 @@ def empty_cache_rounds() -> float:
 
 def run(bench: Bench) -> Tables:
     team = bench.team.without(RMM)
-    scenarios = (large_pieces, small_pieces, side_stream, outgrown_block, empty_cache_rounds)
+    scenarios = (
+        large_pieces,
+        small_pieces,
+        side_stream,
+        outgrown_block,
+        small_survivors,
+        empty_cache_rounds,
+    )
     rows = {str(scenario.__doc__): team.interleave(scenario) for scenario in scenarios}
     yield "scenarios", Table("Scenarios", rows, 2)

@@ -1,0 +1,109 @@
+"""Rounds in which each allocator runs the same steps of a program, with and without a cap."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import torch_pool
+from benchmarks.harness import forking
+from benchmarks.harness.allocators import CACHING, EXPANDABLE, POOL
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.results import Result, Results
+from benchmarks.harness.trial import Outcome, Totals, Trial
+from benchmarks.harness.workers import rotated
+from benchmarks.programs.program import Program
+from torch_pool._loader.extension import native
+
+# The timed steps are split into about this many turns.
+_TURNS = 6
+# Timing ends early once an allocator has taken this many times the seconds that were asked for.
+_LONGEST = 4
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    allocator: str
+    cap: float | None = None
+
+
+_STOCK = _Entrant(CACHING)
+
+
+class Comparison:
+    def __init__(self, bench: Bench, programs: Sequence[Program]) -> None:
+        if torch_pool.is_enabled():
+            raise SystemExit("unset TORCH_POOL: every run would inherit it, the rivals' too")
+        bench.close()  # Workers hold device memory, and their threads make a fork unsafe.
+        self._bench, self._programs = bench, programs
+        self._allocators = [a for a in bench.allocators if a in (CACHING, EXPANDABLE, POOL)]
+        if POOL in self._allocators:
+            native()
+        self._context = forking.context_with(name for each in programs for name in each.imports)
+
+    def run(self, cap_of: Callable[[Program], float | None]) -> tuple[Results, Results]:
+        """The results with no cap, and under the cap that `cap_of` gives in times live."""
+        free, capped = Results(), Results()
+        for number in range(self._bench.rounds):
+            names = rotated(self._allocators, number)
+            for program in self._programs:
+                turns: list[int] = []
+                outcomes = self._race(program, [_Entrant(name) for name in names], turns)
+                stock = outcomes[_STOCK]
+                for name in self._allocators:
+                    free.add(program, name, Result(outcomes[_Entrant(name)], stock))
+                times_live = cap_of(program) if self._bench.tries_caps else None
+                if times_live is None or isinstance(stock, str):
+                    continue
+                cap = times_live * stock.live
+                # The stock allocator runs again with no cap, to be timed in the same turns.
+                again = [] if program.timed_steps else [_STOCK]
+                outcomes |= self._race(program, [*(_Entrant(n, cap) for n in names), *again], turns)
+                for name in self._allocators:
+                    result = Result(outcomes[_Entrant(name, cap)], outcomes[_STOCK], times_live)
+                    capped.add(program, name, result)
+        return free, capped
+
+    def _race(
+        self, program: Program, entrants: list[_Entrant], turns: list[int]
+    ) -> dict[_Entrant, Outcome]:
+        """A program with a fixed number of steps may fill the device, so it runs alone."""
+        if program.timed_steps is None:
+            return self._take_turns(program, entrants, turns)
+        return {
+            each: self._take_turns(program, [each], [program.timed_steps])[each]
+            for each in entrants
+        }
+
+    def _take_turns(
+        self, program: Program, entrants: list[_Entrant], turns: list[int]
+    ) -> dict[_Entrant, Outcome]:
+        """All settle at once, and then one at a time is timed.
+
+        `turns` has the steps of each turn. If it is empty, they are chosen by time and added to it.
+        """
+        with ExitStack() as stack:
+            trials = [
+                stack.enter_context(closing(Trial(self._context, program, e.allocator, e.cap)))
+                for e in entrants
+            ]
+            for trial in trials:
+                trial.wait()
+            plan = list(turns) or iter(lambda: self._next_turn(trials), 0)
+            turns.clear()
+            for number, steps in enumerate(plan):
+                turns.append(steps)
+                for trial in rotated(trials, number):
+                    trial.take_turn(steps)
+            return {each: trial.outcome for each, trial in zip(entrants, trials, strict=True)}
+
+    def _next_turn(self, trials: list[Trial]) -> int:
+        """The steps of the next turn, or 0 if the time is up."""
+        running = [trial.outcome for trial in trials if isinstance(trial.outcome, Totals)]
+        if not running:
+            return 0
+        if running[0].steps == 0:
+            return 1
+        times, wanted = [totals.seconds for totals in running], self._bench.seconds
+        if min(times) >= wanted or max(times) >= _LONGEST * wanted:
+            return 0
+        return max(1, round(wanted / _TURNS / min(totals.step_seconds for totals in running)))
