@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness import publish
-from benchmarks.harness.tables import spread
+from benchmarks.harness.tables import Table, spread
 
 
 @pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
@@ -17,3 +17,12 @@ def test_a_result_shows_its_spread() -> None:
     assert spread([1.0, 3.0, 2.5], 1) == "2.5 (1.0 to 3.0)"
     assert spread([1.01, 1.02], 1) == "1.0"
     assert spread([1.0, None], 1) == "out of memory"
+
+
+def test_a_failed_round_is_not_hidden_by_the_others() -> None:
+    assert spread([1.0, "crashed"], 1) == "crashed"
+
+
+def test_a_summary_says_when_it_leaves_out_failed_rows() -> None:
+    table = Table("", {"a": {"x": [2.0]}, "b": {"x": ["crashed"]}}, 1, ["geometric mean"])
+    assert "2.0 (1 of 2 ran)" in table.markdown()
