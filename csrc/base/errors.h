@@ -44,27 +44,6 @@ inline std::string with_reason(const std::string& what, int code) {
   return what + ": " + std::generic_category().message(code);
 }
 
-/// Runs a step whose failure loses nothing, because it is tried again later or is only clean-up.
-template <typename Step>
-bool attempt(const Step& step) {
-  try {
-    step();
-    return true;
-  } catch (const DriverError&) {
-    return false;
-  }
-}
-
-/// Runs a step that cannot be left out, such as a roll-back. Only a dead device fails every try.
-template <typename Step>
-void insist(const Step& step) {
-  constexpr int kTries = 16;
-  for (int tried = 1; tried < kTries; ++tried) {
-    if (attempt(step)) return;
-  }
-  step();
-}
-
 [[noreturn]] inline void fail_check(const char* file, int line, const char* message) {
   throw std::logic_error("torch_pool internal error at " + std::string(file) + ":" +
                          std::to_string(line) + ": " + message);

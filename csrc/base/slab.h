@@ -12,6 +12,8 @@ class Slab {
   /// The record holds whatever its last user left in it.
   [[nodiscard]] Record& take() {
     if (spare_.empty()) [[unlikely]] {
+      // Room for every record to come back, so that `give_back` cannot fail.
+      if (spare_.capacity() <= records_.size()) spare_.reserve(2 * (records_.size() + 1));
       return records_.emplace_back();
     }
     Record* record = spare_.back();

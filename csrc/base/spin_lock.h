@@ -9,16 +9,31 @@ namespace torch_pool {
 
 /// A lock for sections that are nearly always short. It costs one atomic operation where
 /// `std::mutex` costs two, because unlocking wakes nobody: a waiter spins, then naps.
+///
+/// No driver call is made under one. The tests define `TORCH_POOL_CHECKED`, and the simulated
+/// device then holds every call to that rule.
 class SpinLock {
  public:
   void lock() {
     if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]] {
       wait();
     }
+    if constexpr (kChecked) ++held_by_this_thread_;
   }
-  void unlock() { held_.store(false, std::memory_order_release); }
+  void unlock() {
+    if constexpr (kChecked) --held_by_this_thread_;
+    held_.store(false, std::memory_order_release);
+  }
+
+  /// Always false unless the build is checked.
+  [[nodiscard]] static bool any_held_by_this_thread() { return held_by_this_thread_ > 0; }
 
  private:
+#ifdef TORCH_POOL_CHECKED
+  static constexpr bool kChecked = true;
+#else
+  static constexpr bool kChecked = false;
+#endif
   static constexpr int kSpins = 64;
   static constexpr int kYields = 128;
   static constexpr std::chrono::microseconds kNap{20};
@@ -43,19 +58,15 @@ class SpinLock {
 #endif
   }
 
+  static inline thread_local int held_by_this_thread_ = 0;
   std::atomic<bool> held_{false};
 };
 
-/// Drops a lock for a scope, and takes it again even if the scope throws.
-class Unlocked {
- public:
-  explicit Unlocked(std::unique_lock<SpinLock>& lock) : lock_(lock) { lock_.unlock(); }
-  Unlocked(const Unlocked&) = delete;
-  Unlocked& operator=(const Unlocked&) = delete;
-  ~Unlocked() { lock_.lock(); }
-
- private:
-  std::unique_lock<SpinLock>& lock_;
-};
+/// A copy of `value`, which `mutex` guards.
+template <typename Mutex, typename Value>
+[[nodiscard]] Value copy_under(Mutex& mutex, const Value& value) {
+  const std::scoped_lock lock(mutex);
+  return value;
+}
 
 }  // namespace torch_pool

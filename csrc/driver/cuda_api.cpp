@@ -10,8 +10,6 @@
 namespace torch_pool {
 namespace {
 
-constexpr int kFirstVersionWithFences = 12050;
-
 template <typename Function>
 void resolve(void* library, const char* symbol, Function& function) {
   function = reinterpret_cast<Function>(dlsym(library, symbol));
@@ -34,9 +32,6 @@ CudaApi load() {
   watch_for_forks();
   api.check(api.cuInit(0), "cuInit");
   api.check(api.cuDriverGetVersion(&api.version), "cuDriverGetVersion");
-  if (api.version >= kFirstVersionWithFences) {
-    resolve(library, "cuCtxRecordEvent", api.record_context_event);
-  }
   return api;
 }
 

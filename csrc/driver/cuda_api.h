@@ -12,7 +12,6 @@ namespace torch_pool {
   X(cuCtxPopCurrent)                \
   X(cuCtxPushCurrent)               \
   X(cuCtxSetCurrent)                \
-  X(cuCtxSynchronize)               \
   X(cuDeviceGet)                    \
   X(cuDeviceGetAttribute)           \
   X(cuDeviceGetPCIBusId)            \
@@ -68,8 +67,6 @@ struct CudaApi {
   TP_CUDA_CALLS(TP_DECLARE)
 #undef TP_DECLARE
 
-  /// Null on drivers older than 12.5.
-  CUresult (*record_context_event)(CUcontext, CUevent) = nullptr;
   int version = 0;  ///< 12050 stands for 12.5.
 
   /// Loads and initialises the driver on first use. Throws `DriverError` where there is none.

@@ -5,9 +5,9 @@
 #include <atomic>
 #include <cstring>
 #include <mutex>
+#include <set>
 #include <vector>
 
-#include "base/errors.h"
 #include "driver/cuda_api.h"
 #include "driver/cuda_nvml.h"
 #include "driver/cuda_pinned.h"
@@ -20,10 +20,10 @@ namespace {
 
 class CudaDriver final : public Driver {
  public:
-  explicit CudaDriver(int ordinal) : device_(device_numbered(ordinal)) {
+  CudaDriver(int ordinal, CudaHost host)
+      : device_(device_numbered(ordinal)), host_(std::move(host)) {
     TP_CUDA(cuDeviceTotalMem, &traits_.capacity, device_);
     traits_.ordinal = ordinal;
-    traits_.has_fences = api_.record_context_event != nullptr;
     traits_.can_export_pages =
         supports(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
     const CUmemAllocationProp basic = page_properties(Extras::none);
@@ -33,9 +33,8 @@ class CudaDriver final : public Driver {
                                            CU_MEM_ALLOC_GRANULARITY_MINIMUM) == CUDA_SUCCESS) {
       traits_.granularity = std::max(traits_.granularity, granularity);
     }
-    if (!supports(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)) {
-      extras_ = Extras::exportable;
-    }
+    has_rdma_ = supports(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+    if (!supports(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED)) extras_ = Extras::rdma;
   }
 
   CudaDriver(const CudaDriver&) = delete;
@@ -102,7 +101,8 @@ class CudaDriver final : public Driver {
         return PageHandle{page};
       }
       if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
-      // WSL2 advertises extras that fail in use, so the first page tries again with fewer.
+      // Extras that are advertised can fail in use: RDMA under WSL2, and fabric handles on a
+      // machine that is not set up for them. So the first page tries again with fewer.
       if (extras_proven_ || extras == Extras::none) api_.check(result, "cuMemCreate");
     }
   }
@@ -163,6 +163,7 @@ class CudaDriver final : public Driver {
   std::optional<Address> allocate_segment(Bytes size) override {
     bind_thread();
     const Scope scope(*this);
+    if (host_.allocate_segment) return host_.allocate_segment(size);
     CUdeviceptr start = 0;
     const CUresult result = api_.cuMemAlloc(&start, size);
     return unless_full(Address{start}, result, "cuMemAlloc");
@@ -170,7 +171,7 @@ class CudaDriver final : public Driver {
 
   void free_segment(Address segment) override {
     const Scope scope(*this);
-    TP_CUDA(cuMemFree, raw(segment));
+    host_.free_segment ? host_.free_segment(segment) : TP_CUDA(cuMemFree, raw(segment));
   }
 
   std::string export_segment(Address segment) override {
@@ -223,20 +224,16 @@ class CudaDriver final : public Driver {
   }
 
   EventHandle record_event(Stream stream) override {
-    return record("cuEventRecord",
-                  [&](CUevent event) { return api_.cuEventRecord(event, handle(stream)); });
-  }
-
-  EventHandle record_fence() override {
-    if (!traits_.has_fences) {
-      throw DriverError("fences need driver 12.5", DriverError::Cause::unsupported);
-    }
-    return record("cuCtxRecordEvent",
-                  [&](CUevent event) { return api_.record_context_event(context(), event); });
+    const Scope scope(*this);
+    const auto event = from_pointer<EventHandle>(take_event());
+    const CUresult result = api_.cuEventRecord(handle(event), handle(stream));
+    if (result != CUDA_SUCCESS) drop_event(event);
+    api_.check(result, "cuEventRecord");
+    return event;
   }
 
   void drop_event(EventHandle event) noexcept override {
-    const std::scoped_lock lock(events_mutex_);
+    const std::scoped_lock lock(mutex_);
     spare_events_.push_back(handle(event));
   }
 
@@ -255,9 +252,31 @@ class CudaDriver final : public Driver {
     TP_CUDA(cuEventSynchronize, handle(event));
   }
 
+  // `cuCtxSynchronize` would destroy any capture under way. Freeing memory waits for the same work,
+  // and leaves captures alone.
   void synchronize() override {
     const Scope scope(*this);
-    TP_CUDA(cuCtxSynchronize);
+    CUdeviceptr on_device = 0;
+    if (api_.cuMemAlloc(&on_device, 1) == CUDA_SUCCESS) {
+      TP_CUDA(cuMemFree, on_device);
+      return;
+    }
+    void* on_host = nullptr;
+    TP_CUDA(cuMemHostAlloc, &on_host, 1, 0);
+    TP_CUDA(cuMemFreeHost, on_host);
+  }
+
+  std::vector<Stream> lasting_streams() override {
+    learn_of_host_streams();
+    const std::scoped_lock lock(mutex_);
+    return {lasting_.begin(), lasting_.end()};
+  }
+
+  bool is_lasting(Stream stream) override {
+    if (stream == Stream{}) return true;
+    learn_of_host_streams();
+    const std::scoped_lock lock(mutex_);
+    return lasting_.contains(stream);
   }
 
   Stream create_stream(StreamOptions options) override {
@@ -265,7 +284,8 @@ class CudaDriver final : public Driver {
     CUstream stream = nullptr;
     TP_CUDA(cuStreamCreateWithPriority, &stream,
             options.non_blocking ? CU_STREAM_NON_BLOCKING : CU_STREAM_DEFAULT, options.priority);
-    return from_pointer<Stream>(stream);
+    const std::scoped_lock lock(mutex_);
+    return *lasting_.insert(from_pointer<Stream>(stream)).first;
   }
 
   StreamOptions options_of(Stream stream) override {
@@ -280,6 +300,8 @@ class CudaDriver final : public Driver {
   void destroy_stream(Stream stream) override {
     const Scope scope(*this);
     TP_CUDA(cuStreamDestroy, handle(stream));
+    const std::scoped_lock lock(mutex_);
+    lasting_.erase(stream);
   }
 
   bool is_idle(Stream stream) override {
@@ -309,7 +331,7 @@ class CudaDriver final : public Driver {
 
  private:
   /// Abilities that a page gets at creation or never. Each includes those before it.
-  enum class Extras : std::uint8_t { none, exportable, rdma };
+  enum class Extras : std::uint8_t { none, exportable, rdma, fabric };
 
   static constexpr auto kDescriptorType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
@@ -343,9 +365,7 @@ class CudaDriver final : public Driver {
   static CUmemGenericAllocationHandle handle(PageHandle page) {
     return static_cast<CUmemGenericAllocationHandle>(page);
   }
-  static Extras fewer(Extras extras) {
-    return extras == Extras::rdma ? Extras::exportable : Extras::none;
-  }
+  static Extras fewer(Extras extras) { return static_cast<Extras>(static_cast<int>(extras) - 1); }
 
   /// Retained for good: PyTorch and its tensors may need the context until the process ends.
   CUcontext context() {
@@ -404,47 +424,52 @@ class CudaDriver final : public Driver {
     if (extras >= Extras::exportable && traits_.can_export_pages) {
       properties.requestedHandleTypes = kDescriptorType;
     }
-    properties.allocFlags.gpuDirectRDMACapable = extras == Extras::rdma ? 1 : 0;
+    if (extras >= Extras::fabric) {
+      properties.requestedHandleTypes = static_cast<CUmemAllocationHandleType>(
+          properties.requestedHandleTypes | CU_MEM_HANDLE_TYPE_FABRIC);
+    }
+    properties.allocFlags.gpuDirectRDMACapable = extras >= Extras::rdma && has_rdma_ ? 1 : 0;
     return properties;
   }
 
-  template <typename Record>
-  EventHandle record(const char* call, const Record& record_into) {
+  void learn_of_host_streams() {
+    if (knows_host_streams_ || !host_.lasting_streams) return;
     const Scope scope(*this);
-    const auto event = from_pointer<EventHandle>(take_event());
-    const CUresult result = record_into(handle(event));
-    if (result != CUDA_SUCCESS) drop_event(event);
-    api_.check(result, call);
-    return event;
+    const std::vector<Stream> streams = host_.lasting_streams();
+    const std::scoped_lock lock(mutex_);
+    lasting_.insert(streams.begin(), streams.end());
+    knows_host_streams_ = !streams.empty();
   }
 
   CUevent take_event() {
-    const std::scoped_lock lock(events_mutex_);
     CUevent event = nullptr;
-    if (spare_events_.empty()) {
-      TP_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
-    } else {
+    if (const std::scoped_lock lock(mutex_); !spare_events_.empty()) {
       event = spare_events_.back();
       spare_events_.pop_back();
     }
+    if (event == nullptr) TP_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
     return event;
   }
 
   const CudaApi& api_ = CudaApi::get();
   CUdevice device_;
+  CudaHost host_;
   CudaPinner pinner_{supports(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)};
   DeviceTraits traits_;
   std::atomic<CUcontext> context_{nullptr};
-  std::atomic<Extras> extras_{Extras::rdma};
+  std::atomic<Extras> extras_{Extras::fabric};
   std::atomic<bool> extras_proven_{false};
-  std::mutex events_mutex_;
+  bool has_rdma_ = false;
+  std::atomic<bool> knows_host_streams_{false};
+  std::mutex mutex_;  ///< For the members below.
+  std::set<Stream> lasting_{Stream{}};
   std::vector<CUevent> spare_events_;
 };
 
 }  // namespace
 
-std::shared_ptr<Driver> open_cuda_device(int ordinal) {
-  return std::make_shared<CudaDriver>(ordinal);
+std::shared_ptr<Driver> open_cuda_device(int ordinal, CudaHost host) {
+  return std::make_shared<CudaDriver>(ordinal, std::move(host));
 }
 
 int cuda_driver_version() { return CudaApi::get().version; }

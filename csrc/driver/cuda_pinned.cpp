@@ -47,13 +47,17 @@ std::optional<Address> CudaPinner::map_and_register(Bytes size, unsigned flags) 
 
 void CudaPinner::free(Range range) {
   void* start = to_pointer(range.start);
-  const std::scoped_lock lock(mutex_);
-  if (!registered_.contains(range.start)) {
+  std::unique_lock lock(mutex_);
+  const bool is_registered = registered_.contains(range.start);
+  lock.unlock();  // Both calls wait for the device.
+  if (!is_registered) {
     api_.check(api_.cuMemFreeHost(start), "cuMemFreeHost");
     return;
   }
   api_.check(api_.cuMemHostUnregister(start), "cuMemHostUnregister");
+  lock.lock();
   registered_.erase(range.start);
+  lock.unlock();
   munmap(start, range.size);
 }
 

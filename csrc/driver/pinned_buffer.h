@@ -4,7 +4,7 @@
 
 #include "base/errors.h"
 #include "base/process.h"
-#include "driver/driver.h"
+#include "driver/memory_calls.h"
 
 namespace torch_pool {
 
@@ -12,7 +12,7 @@ namespace torch_pool {
 class PinnedBuffer {
  public:
   /// Throws `Exhausted`.
-  PinnedBuffer(std::shared_ptr<Driver> driver, Bytes size, PinOptions options = {})
+  PinnedBuffer(std::shared_ptr<PinCalls> driver, Bytes size, PinOptions options = {})
       : driver_(std::move(driver)) {
     const std::optional<Address> start = driver_->allocate_pinned(size, options);
     if (!start) throw lack_of_host_memory("pin", size, driver_->host_memory().free);
@@ -21,7 +21,7 @@ class PinnedBuffer {
   PinnedBuffer(const PinnedBuffer&) = delete;
   PinnedBuffer& operator=(const PinnedBuffer&) = delete;
   ~PinnedBuffer() {
-    if (!in_forked_child()) attempt([&] { driver_->free_pinned(range_); });
+    if (!in_forked_child()) driver_->attempt([&] { driver_->free_pinned(range_); });
   }
 
   [[nodiscard]] Range range() const { return range_; }
@@ -34,7 +34,7 @@ class PinnedBuffer {
   }
 
  private:
-  std::shared_ptr<Driver> driver_;
+  std::shared_ptr<PinCalls> driver_;
   Range range_;
 };
 

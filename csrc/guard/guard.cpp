@@ -19,7 +19,7 @@ Hooks Guard::hooks() {
   return {
       .warn = surroundings_.host.warn,
       .collect_shared = surroundings_.collect_shared,
-      .prepare = [this] { make_reservation_of_settings(); },
+      .prepare = [this] { configurator_.prepare(); },
       .recover =
           [this] {
             // Memory that only a queued copy keeps is as good as free.
@@ -36,35 +36,10 @@ Hooks Guard::hooks() {
   };
 }
 
-void Guard::configure(const std::function<void(Settings&)>& change, Stream stream) {
-  pool_.configure(change, {stream});
-  if (surroundings_.first_used->load() == this) make_reservation_of_settings();
+void Guard::configure(const Configurator::Change& change, Stream stream,
+                      Configurator::Scope scope) {
+  configurator_.configure(change, stream, scope);
   if (changes_.is_open()) follow_pressure();
-}
-
-void Guard::make_reservation_of_settings() {
-  const Guard* first = nullptr;
-  if (!surroundings_.first_used->compare_exchange_strong(first, this) && first != this) return;
-  const Settings settings = pool_.settings();
-  std::unique_lock lock(mutex_);
-  if (std::exchange(reserve_applied_, settings.reserve) == settings.reserve) return;
-  const auto earlier = std::exchange(reservation_of_settings_, std::nullopt);
-  lock.unlock();
-  if (earlier) reservations_.release(earlier, Stream{});
-  if (!settings.reserve) return;
-  const Seconds timeout(settings.on_oom == OomPolicy::wait_and_retry ? settings.oom_timeout : 0);
-  try {
-    const Bytes size = settings.reserve->of(pool_.driver().traits().capacity);
-    const Reservations::Id id = reservations_.make(size, timeout, Stream{});
-    lock.lock();
-    reservation_of_settings_ = id;
-  } catch (...) {
-    // The next allocation tries again, so that a job cannot run on without its reservation.
-    pool_.prepare_on_next_miss();
-    lock.lock();
-    reserve_applied_.reset();
-    throw;
-  }
 }
 
 std::optional<Shortage> Guard::last_oom() {
@@ -85,11 +60,11 @@ void Guard::start_listening() {
 
 void Guard::stop_listening() {
   changes_.close();
-  pool_.watch({});
+  pool_.observation().watch({});
 }
 
 void Guard::follow_pressure() {
-  pool_.watch([this, scale = PressureScale(pool_.account())](Bytes used) {
+  pool_.observation().watch([this, scale = PressureScale(pool_.account())](Bytes used) {
     const Pressure level = scale.level(used);
     changes_.note(level);
     return scale.band(level);
@@ -116,7 +91,7 @@ bool Guard::is_paused() {
 }
 
 bool Guard::wait_if_paused(Seconds timeout) {
-  const Patience patience(surroundings_.host, timeout);
+  Patience patience(surroundings_.host, timeout);
   while (is_paused()) {
     if (!patience.wait()) return false;
   }
@@ -127,7 +102,7 @@ void Guard::shut_down() {
   ticker_.stop();
   stop_watchdog();
   stop_listening();
-  pool_.exchange_journal(nullptr);
+  pool_.observation().exchange_journal(nullptr);
 }
 
 std::optional<Seconds> Guard::tick() {
@@ -148,7 +123,7 @@ std::optional<Seconds> Guard::check_watchdog() {
   if (!watchdog_) return std::nullopt;
   lock.unlock();
   Bytes free = kUnlimited;  // A device that has failed must not hold a job for ever.
-  attempt([&] { free = pool_.driver().free_memory(); });
+  pool_.driver().attempt([&] { free = pool_.driver().free_memory(); });
   lock.lock();
   if (!watchdog_) return std::nullopt;
   watchdog_->paused = free < watchdog_->threshold;

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "guard/configurator.h"
 #include "guard/in_flight.h"
 #include "guard/pressure.h"
 #include "guard/recovery.h"
@@ -17,14 +18,10 @@ namespace torch_pool {
 /// One device's pool, and all that watches over it. Safe from any thread.
 class Guard {
  public:
-  /// The guards that share one are the devices of a process. The `reserve` setting applies to the
-  /// first of them that allocates.
-  using FirstUsed = std::shared_ptr<std::atomic<const Guard*>>;
-
   struct Surroundings {
     Host host{};
     std::function<void()> collect_shared{};
-    FirstUsed first_used = std::make_shared<std::atomic<const Guard*>>();
+    Configurator::FirstUsed first_used = std::make_shared<std::atomic<const Configurator*>>();
   };
 
   Guard(std::shared_ptr<Driver> driver, const Settings& settings, Surroundings surroundings);
@@ -36,8 +33,9 @@ class Guard {
   [[nodiscard]] InFlight& in_flight() { return in_flight_; }
   [[nodiscard]] SpareStreams& spare_streams() { return spare_streams_; }
 
-  /// As `Pool::configure`. `stream` is the caller's current one.
-  void configure(const std::function<void(Settings&)>& change, Stream stream = {});
+  /// All of the change, or none. `stream` is the caller's current one.
+  void configure(const Configurator::Change& change, Stream stream = {},
+                 Configurator::Scope scope = Configurator::Scope::device);
 
   /// The latest request that ended in an error.
   [[nodiscard]] std::optional<Shortage> last_oom();
@@ -66,7 +64,6 @@ class Guard {
   };
 
   [[nodiscard]] Hooks hooks();
-  void make_reservation_of_settings();
   [[nodiscard]] std::optional<Seconds> tick();
   void follow_pressure();
   [[nodiscard]] std::optional<Seconds> check_watchdog();
@@ -75,6 +72,7 @@ class Guard {
   Pool pool_;
   Recovery recovery_{surroundings_.host};
   Reservations reservations_{pool_, surroundings_.host};
+  Configurator configurator_{pool_, reservations_, surroundings_.host, surroundings_.first_used};
   Scopes scopes_{pool_};
   InFlight in_flight_{pool_};
   SpareStreams spare_streams_{pool_.driver()};
@@ -83,8 +81,6 @@ class Guard {
   std::mutex mutex_;  ///< A leaf, for the members below.
   std::optional<Shortage> last_oom_;
   std::optional<Watchdog> watchdog_;
-  std::optional<Quantity> reserve_applied_;
-  std::optional<Reservations::Id> reservation_of_settings_;
 
   Ticker ticker_{[this] { return tick(); }};  ///< Last, so that its thread ends first.
 };

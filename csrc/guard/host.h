@@ -2,8 +2,10 @@
 
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <string>
 #include <thread>
+#include <utility>
 
 namespace torch_pool {
 
@@ -15,6 +17,8 @@ struct Host {
   std::function<void()> collect_garbage = [] {};
   /// Sleeps, and lets the language's other threads run. It may throw, as for Ctrl-C.
   std::function<void(Seconds)> pause = [](Seconds time) { std::this_thread::sleep_for(time); };
+  /// Called before a series of pauses. Its result is kept until the last of them is over.
+  std::function<std::shared_ptr<void>()> begin_waiting = [] { return nullptr; };
 };
 
 /// A wait that looks again at short intervals, until its time is up.
@@ -23,9 +27,10 @@ class Patience {
   Patience(const Host& host, Seconds timeout) : host_(host), timeout_(timeout) {}
 
   /// Waits a little. False, at once, if the time is up.
-  [[nodiscard]] bool wait() const {
+  [[nodiscard]] bool wait() {
     const Seconds left = timeout_ - (std::chrono::steady_clock::now() - start_);
     if (left <= Seconds::zero()) return false;
+    if (!std::exchange(has_waited_, true)) waiting_ = host_.begin_waiting();
     host_.pause(std::min(left, kInterval));
     return true;
   }
@@ -35,6 +40,8 @@ class Patience {
 
   const Host& host_;
   Seconds timeout_;
+  bool has_waited_ = false;
+  std::shared_ptr<void> waiting_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 

@@ -22,8 +22,12 @@ class InFlight {
 
   /// Lets go of what is finished. True if there was any.
   bool collect();
+  /// The same, and waits for the device if that is all that some things wait for.
+  void collect_all();
   /// Waits for all that it holds, and lets go. False if that gained nothing.
   bool finish();
+  /// Waits for the device, and lets go of everything. False, at once, during a capture.
+  [[nodiscard]] bool synchronize();
 
  private:
   struct Entry {

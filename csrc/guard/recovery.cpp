@@ -64,7 +64,7 @@ class Recovery::Attempt {
   Recovery& recovery_;
   Pool& pool_;
   Settings settings_;
-  /// Weak, because an attempt is destroyed under the pool's lock, and a hook must not be.
+  /// Weak, so that a hook which is removed meanwhile does not run.
   std::vector<std::weak_ptr<const OomHook>> hooks_;
   std::size_t next_hook_ = 0;
   std::optional<Patience> patience_;

@@ -3,7 +3,13 @@
 namespace torch_pool {
 
 Reservations::Id Reservations::make(Bytes size, Seconds timeout, Stream stream) {
-  for (const Patience patience(host_, timeout);;) {
+  const Id id{++made_};
+  grow(id, size, timeout, stream);
+  return id;
+}
+
+void Reservations::grow(Id id, Bytes size, Seconds timeout, Stream stream) {
+  for (Patience patience(host_, timeout);;) {
     try {
       pool_.reserve(size, {stream});
       break;
@@ -12,7 +18,23 @@ Reservations::Id Reservations::make(Bytes size, Seconds timeout, Stream stream) 
     }
   }
   const std::scoped_lock lock(mutex_);
-  return sizes_.emplace(Id{++made_}, size).first->first;
+  sizes_[id] += size;
+}
+
+void Reservations::shrink(Id id, Bytes size, Stream stream,
+                          const std::function<void(Bytes)>& lower) {
+  std::unique_lock lock(mutex_);
+  size = std::min(size, sizes_[id]);
+  sizes_[id] -= size;
+  lock.unlock();
+  try {
+    lower(size);
+  } catch (...) {
+    lock.lock();
+    sizes_[id] += size;
+    throw;
+  }
+  if (size > 0) trim(stream);
 }
 
 Bytes Reservations::size_of(Id id) {
@@ -33,7 +55,11 @@ void Reservations::release(std::optional<Id> id, Stream stream) {
   }
   if (total == 0) return;
   pool_.unreserve(total);
-  attempt([&] { pool_.trim({stream}); });
+  trim(stream);
+}
+
+void Reservations::trim(Stream stream) {
+  pool_.driver().attempt([&] { pool_.trim({stream}); });
 }
 
 }  // namespace torch_pool

@@ -9,7 +9,11 @@ void Ticker::wake() {
   const std::scoped_lock lock(state_->mutex);
   if (state_->stopped) return;
   state_->woken = true;
-  if (!state_->thread.joinable()) state_->thread = std::thread([this] { run(); });
+  try {
+    if (!state_->thread.joinable()) state_->thread = std::thread([this] { run(); });
+  } catch (const std::system_error&) {
+    return;  // The process has no threads left. The next call tries again.
+  }
   state_->signal.notify_one();
 }
 

@@ -25,7 +25,7 @@ class Ticker {
   Ticker& operator=(const Ticker&) = delete;
   ~Ticker() { stop(); }
 
-  /// Never blocks for long, so it may run under a pool's lock.
+  /// Never throws or blocks for long, so a free may call it.
   void wake();
   /// For good.
   void stop();

@@ -18,6 +18,9 @@ enum class BlockState : std::uint8_t {
   pending,  ///< Freed, but other streams may still use it.
   free,     ///< Backed by memory, and ready for its own stream.
   hole,     ///< Addresses with no memory behind them.
+  // A transaction has set these two aside, while it calls the driver without the lock.
+  withdrawn_free,
+  withdrawn_hole,
 };
 
 /// Whatever the heap's owner wants to keep beside a block. Most blocks have none.
@@ -45,6 +48,11 @@ struct Block {
   [[nodiscard]] Range range() const { return {address, size}; }
   [[nodiscard]] bool is_free() const { return state == BlockState::free; }
   [[nodiscard]] bool is_hole() const { return state == BlockState::hole; }
+  /// Live or pending.
+  [[nodiscard]] bool is_used() const {
+    return state == BlockState::live || state == BlockState::pending;
+  }
+  [[nodiscard]] bool is_backed() const { return !is_hole() && state != BlockState::withdrawn_hole; }
   [[nodiscard]] bool fills_its_range() const { return before == nullptr && after == nullptr; }
 };
 
@@ -52,8 +60,8 @@ struct Block {
 inline Range backed_stretch_around(const Block& block) {
   const Block* first = &block;
   const Block* last = &block;
-  while (first->before != nullptr && !first->before->is_hole()) first = first->before;
-  while (last->after != nullptr && !last->after->is_hole()) last = last->after;
+  while (first->before != nullptr && first->before->is_backed()) first = first->before;
+  while (last->after != nullptr && last->after->is_backed()) last = last->after;
   return {first->address, last->end() - first->address};
 }
 

@@ -30,24 +30,41 @@ void Heap::remove_range(Block& whole) {
   records_.give_back(whole);
 }
 
-Block& Heap::claim(Block& first, Address end, Stream stream, Epoch epoch) {
-  const auto detach = [&](Block& block) {
-    TP_CHECK(block.is_free() || block.is_hole(), "claimed a block that is in use");
-    block.lane->blocks.erase(block);
-    if (block.end() > end) block.lane->blocks.insert(cut(block, end - block.address));
-  };
-  detach(first);
-  while (first.end() < end) {
-    detach(*first.after);
-    absorb_next(first);
+Block& Heap::withdraw(Block& block, Range part) {
+  Block& taken = isolate(block, part);
+  taken.state = taken.is_free() ? BlockState::withdrawn_free : BlockState::withdrawn_hole;
+  return taken;
+}
+
+std::vector<Block*> Heap::withdraw_run(Block& first, Address end) {
+  std::vector<Block*> blocks;
+  for (Block* block = &first; block != nullptr && block->address < end; block = block->after) {
+    blocks.push_back(
+        &withdraw(*block, {block->address, std::min(block->end(), end) - block->address}));
   }
+  return blocks;
+}
+
+void Heap::restore(Block& withdrawn) {
+  withdrawn.is_backed() ? static_cast<void>(give_back(withdrawn)) : hollow(withdrawn);
+}
+
+void Heap::hollow(Block& withdrawn) {
+  withdrawn.state = BlockState::hole;
+  withdrawn.lane = &holes_;
+  holes_.blocks.insert(withdrawn);
+}
+
+Block& Heap::fuse(Block& first, Address end, Stream stream, Epoch epoch) {
+  while (first.end() < end) absorb_next(first);
   first.epoch = std::max(first.epoch, epoch);
   first.lane = &lane(stream);
   return give_back(first);
 }
 
 Block& Heap::isolate(Block& block, Range part) {
-  TP_CHECK(block.is_free() && block.range().contains(part), "part lies outside the free block");
+  TP_CHECK((block.is_free() || block.is_hole()) && block.range().contains(part),
+           "the part is in use");
   SizeIndex& index = block.lane->blocks;
   index.erase(block);
   if (part.end() < block.end()) index.insert(cut(block, part.end() - block.address));
@@ -55,13 +72,6 @@ Block& Heap::isolate(Block& block, Range part) {
   Block& middle = cut(block, part.start - block.address);
   index.insert(block);
   return middle;
-}
-
-void Heap::punch(Block& block, Range part) {
-  Block& hole = isolate(block, part);
-  hole.state = BlockState::hole;
-  hole.lane = &holes_;
-  holes_.blocks.insert(hole);
 }
 
 Block& Heap::take_part(Block& block, Range part) {
@@ -103,7 +113,8 @@ void Heap::join_free_neighbours(Stream stream, const std::function<bool(const Bl
   for (Block* first : starts) {
     const Block* last = first;
     while (member(last->after)) last = last->after;
-    claim(*first, last->end(), stream, 0);
+    const Address end = last->end();
+    fuse(*withdraw_run(*first, end).front(), end, stream, 0);
   }
 }
 
@@ -128,7 +139,7 @@ bool Heap::has_free_blocks_besides(Stream stream) const {
 std::vector<Range> Heap::backed_stretches() const {
   std::vector<Range> stretches;
   for_each_block([&](const Block& block) {
-    if (!block.is_hole()) append_joined(stretches, block.range());
+    if (block.is_backed()) append_joined(stretches, block.range());
   });
   return stretches;
 }
@@ -153,7 +164,7 @@ void Heap::check_invariants() const {
              "blocks leave a gap or overlap");
     TP_CHECK(block.after == nullptr || block.after->before == &block, "neighbours disagree");
     TP_CHECK(!block.is_free() || !joins(block.after, block), "free neighbours were not merged");
-    TP_CHECK(block.is_hole() == (block.lane == &holes_), "a block is in the wrong lane");
+    TP_CHECK(block.is_backed() == (block.lane != &holes_), "a block is in the wrong lane");
     if (block.is_free() || block.is_hole()) available.push_back(&block);
     cursor = block.end();
   });

@@ -68,12 +68,21 @@ class Heap {
   /// Forgets a range that consists of one free block or one hole.
   void remove_range(Block& whole);
 
-  /// Turns the free blocks and holes from `first` up to `end` into one free block of `stream`.
-  /// The caller has backed the holes, with memory that is idle after `epoch`.
-  Block& claim(Block& first, Address end, Stream stream, Epoch epoch);
+  /// Sets `part` of a free block or a hole aside, where no search finds it and nothing merges with
+  /// it. `block` keeps whatever lies below the part.
+  Block& withdraw(Block& block, Range part);
+  /// Withdraws the free blocks and holes from `first` up to `end`. Returns them.
+  std::vector<Block*> withdraw_run(Block& first, Address end);
+  /// Undoes `withdraw`.
+  void restore(Block& withdrawn);
+  /// Turns a withdrawn block into a hole.
+  void hollow(Block& withdrawn);
+  /// Turns a withdrawn run into one free block of `stream`. The caller has backed the holes, with
+  /// memory that is idle after `epoch`.
+  Block& fuse(Block& first, Address end, Stream stream, Epoch epoch);
 
   /// Turns `part` of a free block into a hole. `block` keeps whatever lies below the part.
-  void punch(Block& block, Range part);
+  void punch(Block& block, Range part) { hollow(withdraw(block, part)); }
 
   /// Makes `part` of a free block live, and returns it.
   Block& take_part(Block& block, Range part);
@@ -149,7 +158,7 @@ class Heap {
   }
 
   Block& add_range(Range range, BlockState state, Lane& lane);
-  /// Cuts a free block so that `part` is a block of its own, which is returned unindexed.
+  /// Cuts a free block or a hole so that `part` is a block of its own, which is returned unindexed.
   Block& isolate(Block& block, Range part);
 
   Lane* recent_ = nullptr;

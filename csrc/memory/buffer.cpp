@@ -1,7 +1,7 @@
 #include "memory/buffer.h"
 
+#include "arena/thread_state.h"
 #include "driver/pinned_buffer.h"
-#include "pool/thread_state.h"
 
 namespace torch_pool {
 namespace {
@@ -83,7 +83,8 @@ std::shared_ptr<Buffer> allocate_unified(const std::shared_ptr<Guard>& guard, By
                     size);
   }
   std::shared_ptr<void> memory(to_pointer(*start), [driver](void* pointer) {
-    if (!in_forked_child()) attempt([&] { driver->free_segment(from_pointer<Address>(pointer)); });
+    if (!in_forked_child())
+      driver->attempt([&] { driver->free_segment(from_pointer<Address>(pointer)); });
   });
   return std::make_shared<DriverBuffer>(guard, Range{*start, size}, MemoryKind::unified, stream,
                                         std::move(memory));

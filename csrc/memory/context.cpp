@@ -48,8 +48,7 @@ std::shared_ptr<OwnedStream> Context::create_stream(StreamOptions options) {
 }
 
 void Context::synchronize() const {
-  if (!guard()->pool().synchronize()) throw Error("cannot synchronize during a graph capture");
-  guard_->in_flight().finish();
+  if (!guard()->in_flight().synchronize()) throw Error("cannot synchronize during a graph capture");
 }
 
 void Context::close() {

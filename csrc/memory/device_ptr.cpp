@@ -66,7 +66,7 @@ void DevicePtr::copy_with_host(Address to, Address from, const HostSpan& host, S
   buffer_->prepare_for(stream);
   driver.copy(stream, to, {from, host.range.size});
   if (completion == Completion::wait) {
-    insist([&] { wait_for(driver, stream); });
+    driver.insist([&] { wait_for(driver, stream); });
   } else if (!captured) {
     hold_until_done(*buffer_, stream, buffer_, host.owner);
   }

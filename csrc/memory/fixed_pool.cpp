@@ -33,7 +33,16 @@ FixedPool::FixedPool(std::shared_ptr<Buffer> slab) : slab_(std::move(slab)) {
 // The slab goes back in the order of its own stream. A host slab waits for the whole device anyway.
 FixedPool::~FixedPool() {
   if (in_forked_child() || slab_->kind() != MemoryKind::device) return;
-  attempt([&] { insist([&] { order_after({freed_.begin(), freed_.end()}, slab_->stream()); }); });
+  Driver& driver = slab_->driver();
+  const auto order_slab = [&] {
+    if (freed_.empty()) return;
+    if (driver.is_lasting(slab_->stream())) {
+      order_after({freed_.begin(), freed_.end()}, slab_->stream());
+    } else if (std::ranges::count(freed_, slab_->stream(), &Freed::stream) < std::ssize(freed_)) {
+      driver.synchronize();  // Its own stream may be gone.
+    }
+  };
+  driver.attempt([&] { driver.insist(order_slab); });
 }
 
 std::shared_ptr<Buffer> FixedPool::allocate(Bytes size, Stream stream) {
@@ -66,20 +75,27 @@ std::shared_ptr<Buffer> FixedPool::allocate(Bytes size, Stream stream) {
 }
 
 std::vector<FixedPool::Freed> FixedPool::earlier_users_of(Range range) {
-  const bool may_query = !slab_->guard()->pool().is_capturing();
-  while (may_query && !freed_.empty() && freed_.front().event->has_passed()) freed_.pop_front();
+  while (!freed_.empty() && freed_.front().event && freed_.front().event->has_passed())
+    freed_.pop_front();
   std::vector<Freed> found;
   std::ranges::copy_if(freed_, std::back_inserter(found),
                        [&](const Freed& freed) { return freed.range.overlaps(range); });
+  // The next user is ordered behind these, and stands for them from then on.
+  std::erase_if(freed_,
+                [&](const Freed& freed) { return !freed.event && range.contains(freed.range); });
   return found;
 }
 
 void FixedPool::order_after(const std::vector<Freed>& earlier, Stream stream) const {
   Driver& driver = slab_->driver();
   for (const Freed& freed : earlier) {
-    if (slab_->kind() == MemoryKind::host) {
+    const bool on_host = slab_->kind() == MemoryKind::host;
+    if (!on_host && (freed.stream == stream || driver.is_capturing(stream))) continue;
+    if (!freed.event) {
+      driver.synchronize();
+    } else if (on_host) {
       freed.event->host_wait();
-    } else if (freed.stream != stream && !driver.is_capturing(stream)) {
+    } else {
       driver.stream_wait(stream, freed.event->handle());
     }
   }
@@ -90,18 +106,21 @@ void FixedPool::give_back(Block& block, const std::vector<Stream>& users) {
   const std::scoped_lock lock(mutex_);
   const auto record_users = [&] {
     for (const Stream stream : users) {
-      if (driver.is_capturing(stream)) continue;
+      std::shared_ptr<Event> event;
+      if (driver.is_lasting(stream)) {
+        event = record_unless_capturing(driver, stream);
+        if (!event) continue;
+      }
       // A later event on a stream stands for the earlier ones, which keeps a loop's list short.
       if (!freed_.empty() && freed_.back().stream == stream &&
           block.range().contains(freed_.back().range)) {
         freed_.pop_back();
       }
-      freed_.push_back(
-          {block.range(), stream, std::make_shared<Event>(driver, driver.record_event(stream))});
+      freed_.push_back({block.range(), stream, std::move(event)});
     }
   };
   // Bytes whose users are unknown are better lost than handed out.
-  if (!attempt([&] { insist(record_users); })) return;
+  if (!driver.attempt([&] { driver.insist(record_users); })) return;
   used_ -= block.size;
   heap_.give_back(block);
 }

@@ -34,6 +34,7 @@ class FixedPool : public std::enable_shared_from_this<FixedPool> {
   struct Freed {
     Range range;
     Stream stream{};
+    /// Null for an external stream, which may be gone. Then a wait for the device takes its place.
     std::shared_ptr<Event> event;
   };
 

@@ -1,23 +1,12 @@
 #include "pinned/graph_holds.h"
 
-#include "base/errors.h"
-
 namespace torch_pool {
-namespace {
 
-bool is_captured(const Use& use) { return use.driver->is_capturing(use.stream); }
-
-}  // namespace
-
-bool GraphHolds::is_capturing() const {
-  return std::ranges::any_of(captures_, [](const auto& each) { return is_captured(each.second); });
+void GraphHolds::forget_captures_on(const Use& origin) {
+  std::erase_if(captures_, [&](const auto& each) { return each.second == origin; });
 }
 
 void GraphHolds::begin(const PoolId& id, const Use& origin) {
-  // A capture that failed on this stream never ended.
-  if (!is_captured(origin)) {
-    std::erase_if(captures_, [&](const auto& each) { return each.second == origin; });
-  }
   captures_.emplace_back(id, origin);
   ++graphs_[id];
 }
@@ -34,26 +23,24 @@ void GraphHolds::release(const PoolId& id) {
   std::erase_if(captures_, [&](const auto& each) { return each.first == id; });
 }
 
-bool GraphHolds::hold_if_captured(Block& block, const Use& use) {
-  if (captures_.empty() || !is_captured(use)) return false;
+void GraphHolds::hold(Block& block, StreamCalls& device) {
   Holders& holders = held_[&block];
-  holders.devices.insert(use.driver);
+  holders.devices.insert(&device);
   for (const auto& [id, origin] : captures_) holders.pools.insert(id);
-  return true;
 }
 
-std::vector<Block*> GraphHolds::take_released() {
-  std::vector<Block*> blocks;
-  std::set<Driver*> devices;
+GraphHolds::Released GraphHolds::take_released() {
+  Released released;
   const auto exists = [&](const PoolId& id) { return graphs_.contains(id); };
-  for (const auto& [block, holders] : held_) {
-    if (block->state == BlockState::live || std::ranges::any_of(holders.pools, exists)) continue;
-    blocks.push_back(block);
-    devices.insert(holders.devices.begin(), holders.devices.end());
-  }
-  for (Driver* device : devices) device->synchronize();
-  for (Block* block : blocks) held_.erase(block);
-  return blocks;
+  std::erase_if(held_, [&](const auto& entry) {
+    const auto& [block, holders] = entry;
+    if (block->state == BlockState::live || std::ranges::any_of(holders.pools, exists))
+      return false;
+    released.blocks.push_back(block);
+    released.devices.insert(holders.devices.begin(), holders.devices.end());
+    return true;
+  });
+  return released;
 }
 
 }  // namespace torch_pool

@@ -12,9 +12,8 @@ std::array<Tally*, 4> tallies_of(PinnedStats& stats) {
 }  // namespace
 
 PinnedStats PinnedPool::stats() {
-  const Lock lock(mutex_);
-  attempt([&] { collect_pending(); });
-  return stats_;
+  collect_pending();
+  return copy_under(mutex_, stats_);
 }
 
 void PinnedPool::reset_peaks() {
@@ -37,7 +36,8 @@ void PinnedPool::configure_history(const HistoryOptions& options, bool clear) {
 
 void PinnedPool::log(Action action, Range range, const Origin* origin) {
   if (!history_.is_active()) return;
-  history_.add({action, range, Stream{}, kMainPool, origin != nullptr ? *origin : Origin{}});
+  Record record{action, range, Stream{}, kMainPool, origin != nullptr ? *origin : Origin{}};
+  history_.add(record);
 }
 
 std::vector<Record> PinnedPool::history() {
@@ -48,9 +48,7 @@ std::vector<Record> PinnedPool::history() {
 std::vector<BlockView> PinnedPool::blocks() {
   const Lock lock(mutex_);
   std::vector<BlockView> views;
-  for (const Heap& heap : heaps_) {
-    heap.for_each_block([&](const Block& block) { views.push_back(view_of(block)); });
-  }
+  heaps_.for_each_block([&](const Block& block) { views.push_back(view_of(block)); });
   return views;
 }
 

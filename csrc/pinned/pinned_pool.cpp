@@ -1,17 +1,11 @@
 #include "pinned/pinned_pool.h"
 
-#include <bit>
 #include <chrono>
 
 namespace torch_pool {
 namespace {
 
-constexpr Bytes kSmallSegment = 2 * kMiB;
-constexpr Bytes kSystemPage = 4 * kKiB;
 constexpr Bytes kLargestRequest = Bytes{1} << 60U;
-
-/// The next of four sizes between one power of two and the next.
-Bytes with_room_to_grow(Bytes size) { return round_up(size, std::bit_floor(size) / 4); }
 
 template <typename Call>
 std::int64_t microseconds_of(const Call& call) {
@@ -32,83 +26,85 @@ Address PinnedPool::allocate(Bytes size, const Origin* origin) {
   if (size > kLargestRequest) {
     throw PinnedBuffer::lack_of_host_memory("pin", size, read_host_memory().free);
   }
-  const Bytes rounded = round_up(std::max<Bytes>(size, 1), kAlignment);
-  Heap& heap = heap_for(rounded);
+  const Order order{size, PinnedHeaps::block_size(size), origin};
   Lock lock(mutex_);
-  Block* block = heap.best_fit(rounded, Stream{});
+  const bool expects_capture = graphs_.expects_capture();
+  Block* block = heaps_.best_fit(order.size);
   // Splitting a much larger block wastes it, if one that fits better has finished its copy.
-  if (block == nullptr ||
-      (rounded > kLargestSmallRequest && block->size > rounded + (rounded / 4))) {
-    block = &serve_miss(lock, heap, rounded);
-  }
-  heap.take(*block, rounded);
-  block->requested = size;
-  live_.insert(block->address, *block);
-  stats_.active_blocks.add(1);
-  stats_.active_bytes.add(rounded);
-  peak_active_ = std::max(peak_active_, stats_.active_bytes.current);
-  if (history_.is_active()) [[unlikely]] {
-    if (origin != nullptr) notes_of(*block).stack = origin->stack;
-    log(Action::allocate, {block->address, size}, origin);
-  }
-  if (graphs_.expects_capture()) [[unlikely]] {
-    lock.unlock();
+  const bool is_hit = block != nullptr && (order.size <= kLargestSmallRequest ||
+                                           block->size <= order.size + (order.size / 4));
+  if (is_hit) hand_out(*block, order);
+  lock.unlock();
+  if (!is_hit) block = &serve_miss(order);
+  if (expects_capture) [[unlikely]] {
     const Use use = surroundings_.current_stream();
-    lock.lock();
-    graphs_.hold_if_captured(*block, use);
+    if (is_captured(use)) {
+      lock.lock();
+      graphs_.hold(*block, *use.driver);
+    }
   }
   return block->address;
 }
 
-Block& PinnedPool::serve_miss(Lock& lock, Heap& heap, Bytes size) {
-  collect_pending();
-  if (Block* block = heap.best_fit(size, Stream{})) return *block;
-  if (size_class_of(size) == SizeClass::small) return add_segment(lock, heap, kSmallSegment);
-  // Idle segments that are all too small mean that sizes vary. Without a margin and a bound, a job
-  // whose batches keep growing would pin every one of them.
-  const std::vector<Block*> outgrown = idle_segments(heap);
-  const Bytes wanted = round_up(outgrown.empty() ? size : with_room_to_grow(size), kSystemPage);
-  const Bytes peak = std::max(peak_active_, stats_.active_bytes.current + size);
-  for (Block* segment : outgrown) {
-    if (graphs_.expects_capture() || stats_.held_bytes.current + wanted <= peak + (peak / 2)) break;
-    release(*segment);
+Block& PinnedPool::hand_out(Block& block, const Order& order) {
+  block.heap->take(block, order.size);
+  block.requested = order.requested;
+  live_.insert(block.address, block);
+  stats_.active_blocks.add(1);
+  stats_.active_bytes.add(order.size);
+  if (history_.is_active()) [[unlikely]] {
+    if (order.origin != nullptr) notes_of(block).stack = order.origin->stack;
+    log(Action::allocate, {block.address, order.requested}, order.origin);
   }
-  try {
-    return add_segment(lock, heap, wanted);
-  } catch (const Exhausted&) {
-    if (graphs_.expects_capture()) throw;
-    for (Block* segment : idle_segments(heap)) release(*segment);
-    return add_segment(lock, heap, round_up(size, kSystemPage));
-  }
+  return block;
 }
 
-Block& PinnedPool::add_segment(Lock& lock, Heap& heap, Bytes size) {
+Block& PinnedPool::serve_miss(const Order& order) {
+  collect_pending();
+  Lock lock(mutex_);
+  if (Block* block = heaps_.best_fit(order.size)) return hand_out(*block, order);
+  const Bytes wanted = heaps_.segment_size(order.size);
+  lock.unlock();
+  try {
+    return add_segment(wanted, order);
+  } catch (const Exhausted&) {
+    lock.lock();
+    if (Block* block = heaps_.any_fit(order.size)) return hand_out(*block, order);
+    lock.unlock();
+  }
+  // Only a host that is full is worth a wait for the device.
+  pending_.wait_for_all();
+  trim();
+  return add_segment(std::max(order.size, kLargestSmallRequest), order);
+}
+
+Block& PinnedPool::add_segment(Bytes size, const Order& order) {
   std::unique_ptr<PinnedBuffer> buffer;
-  const std::int64_t time = microseconds_of([&] {
-    const Unlocked unlocked(lock);
-    buffer = std::make_unique<PinnedBuffer>(surroundings_.driver(), size);
-  });
+  const std::int64_t time = microseconds_of(
+      [&] { buffer = std::make_unique<PinnedBuffer>(surroundings_.driver(), size); });
   const Range range = buffer->range();
+  const Lock lock(mutex_);
   segments_.emplace(range.start, std::move(buffer));
   add_duration(stats_.pinning, time);
   stats_.segments.add(1);
   stats_.held_bytes.add(size);
   log(Action::segment_allocate, range);
-  return heap.add_segment(range, Stream{});
+  return hand_out(heaps_.add_segment(range, order.size), order);
 }
 
 bool PinnedPool::free(Address address, const Origin* origin) {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   Block* block = live_.extract(address);
   if (block == nullptr) return false;
   log(Action::free_requested, {address, block->requested}, origin);
   block->state = BlockState::pending;
   if (graphs_.holds(*block)) return true;
-  if (block->attachment && !notes_of(*block).uses.empty()) {
-    pending_.add(*block, notes_of(*block).uses, PendingFrees::Events::record);
-  } else {
+  if (!has_uses(*block)) {
     make_free(*block);
+    return true;
   }
+  lock.unlock();
+  pending_.add(*block, notes_of(*block).uses);
   return true;
 }
 
@@ -121,63 +117,73 @@ void PinnedPool::make_free(Block& block) {
 }
 
 void PinnedPool::collect_pending() {
-  if (pending_.empty() || graphs_.is_capturing()) return;
-  pending_.collect([this](Block& block) { make_free(block); });
+  if (pending_.empty()) return;
+  pending_.poll();
+  const Lock lock(mutex_);
+  for (Block* block : pending_.take_finished()) make_free(*block);
+}
+
+/// Says yes when in doubt.
+bool PinnedPool::is_captured(const Use& use) {
+  bool captured = true;
+  use.driver->attempt([&] { captured = use.driver->is_capturing(use.stream); });
+  return captured;
 }
 
 bool PinnedPool::record_use(Address address, const Use& use) {
-  const Lock lock(mutex_);
-  Block* block = live_block_around(address);
-  if (block == nullptr) return false;
-  if (graphs_.hold_if_captured(*block, use)) return true;
-  std::vector<Use>& uses = notes_of(*block).uses;
-  if (std::ranges::count(uses, use) == 0) uses.push_back(use);
+  pending_.catch_up_on(use);
+  Lock lock(mutex_);
+  bool captured = false;
+  if (graphs_.expects_capture()) [[unlikely]] {
+    lock.unlock();
+    captured = is_captured(use);
+    lock.lock();
+  }
+  Block* block = live_.find(address);
+  if (block == nullptr) block = heaps_.block_at(address);
+  if (block == nullptr || block->state != BlockState::live) return false;
+  captured ? graphs_.hold(*block, *use.driver) : add_use(*block, use);
   return true;
 }
 
-Block* PinnedPool::live_block_around(Address address) const {
-  if (Block* block = live_.find(address)) return block;
-  for (const Heap& heap : heaps_) {
-    Block* block = heap.block_at(address);
-    if (block != nullptr && block->state == BlockState::live) return block;
-  }
-  return nullptr;
-}
-
 void PinnedPool::trim() {
-  const Lock lock(mutex_);
-  if (graphs_.is_capturing()) return;
-  for (Block* block : graphs_.take_released()) {
-    pending_.add(*block, notes_of(*block).uses, PendingFrees::Events::record);
-  }
+  take_back_from_graphs();
   collect_pending();
-  for (const Heap& heap : heaps_) {
-    for (Block* segment : idle_segments(heap)) release(*segment);
+  pending_.wait_for_put_off();
+  collect_pending();
+  std::vector<std::unique_ptr<PinnedBuffer>> idle;
+  Lock lock(mutex_);
+  for (Block* segment : heaps_.idle_segments()) {
+    const Range range = segment->range();
+    idle.push_back(std::move(segments_.extract(range.start).mapped()));
+    segment->heap->remove_range(*segment);
+    stats_.segments.remove(1);
+    stats_.held_bytes.remove(range.size);
+    log(Action::segment_free, range);
   }
-  peak_active_ = stats_.active_bytes.current;
+  for (std::unique_ptr<PinnedBuffer>& buffer : idle) {
+    lock.unlock();
+    const std::int64_t time = microseconds_of([&] { buffer.reset(); });
+    lock.lock();
+    add_duration(stats_.unpinning, time);
+  }
 }
 
-/// Smallest first.
-std::vector<Block*> PinnedPool::idle_segments(const Heap& heap) {
-  std::vector<Block*> blocks = heap.free_blocks();
-  std::erase_if(blocks, [](const Block* block) { return !block->fills_its_range(); });
-  return blocks;
-}
-
-// Under the lock, so that no capture begins while the driver waits for the device.
-void PinnedPool::release(Block& segment) {
-  const Range range = segment.range();
-  segment.heap->remove_range(segment);
-  add_duration(stats_.unpinning, microseconds_of([&] { segments_.erase(range.start); }));
-  stats_.segments.remove(1);
-  stats_.held_bytes.remove(range.size);
-  log(Action::segment_free, range);
+void PinnedPool::take_back_from_graphs() {
+  Lock lock(mutex_);
+  const GraphHolds::Released released = graphs_.take_released();
+  lock.unlock();
+  for (StreamCalls* device : released.devices) device->insist([&] { device->synchronize(); });
+  for (Block* block : released.blocks) {
+    pending_.add(*block, has_uses(*block) ? notes_of(*block).uses : std::vector<Use>{});
+  }
 }
 
 void PinnedPool::begin_capture(const PoolId& id) {
   const Use origin = surroundings_.current_stream();
+  const bool is_nested = is_captured(origin);
   const Lock lock(mutex_);
-  attempt([&] { collect_pending(); });
+  if (!is_nested) graphs_.forget_captures_on(origin);
   graphs_.begin(id, origin);
 }
 

@@ -3,13 +3,13 @@
 #include <functional>
 #include <map>
 
+#include "arena/snapshot.h"
 #include "base/address_table.h"
 #include "base/spin_lock.h"
 #include "driver/pinned_buffer.h"
-#include "heap/heap.h"
+#include "order/pending_frees.h"
 #include "pinned/graph_holds.h"
-#include "pool/pending_frees.h"
-#include "pool/snapshot.h"
+#include "pinned/pinned_heaps.h"
 
 namespace torch_pool {
 
@@ -32,13 +32,13 @@ struct PinnedStats {
 
 /// Page-locked host memory for every device of a process. Safe from any thread.
 ///
-/// A copy may not cross from one pinned range into the next, so each segment is as large as the
-/// request that it was made for, and the heap splits it for later ones.
+/// Unpinning waits for the device, so only `trim` does it, and a request that the host has no room
+/// for. No driver call is made under its lock.
 class PinnedPool {
  public:
   /// They run without the lock, and never on a hit outside a capture.
   struct Surroundings {
-    std::function<std::shared_ptr<Driver>()> driver;  ///< Any that has a context, or should.
+    std::function<std::shared_ptr<PinCalls>()> driver;  ///< Any that has a context, or should.
     std::function<Use()> current_stream;
   };
 
@@ -69,23 +69,28 @@ class PinnedPool {
  private:
   using Lock = std::unique_lock<SpinLock>;
 
-  [[nodiscard]] Heap& heap_for(Bytes size) {
-    return heaps_[static_cast<std::size_t>(size_class_of(size))];
-  }
-  [[nodiscard]] Block* live_block_around(Address address) const;
-  [[nodiscard]] Block& serve_miss(Lock& lock, Heap& heap, Bytes size);
-  [[nodiscard]] Block& add_segment(Lock& lock, Heap& heap, Bytes size);
+  struct Order {
+    Bytes requested = 0;
+    Bytes size = 0;
+    const Origin* origin = nullptr;
+  };
+
+  // These take the lock themselves.
+  [[nodiscard]] Block& serve_miss(const Order& order);
+  [[nodiscard]] Block& add_segment(Bytes size, const Order& order);
   void collect_pending();
+  void take_back_from_graphs();
+  [[nodiscard]] static bool is_captured(const Use& use);
+
+  // These need it.
+  Block& hand_out(Block& block, const Order& order);
   void make_free(Block& block);
-  [[nodiscard]] static std::vector<Block*> idle_segments(const Heap& heap);
-  void release(Block& segment);
   void log(Action action, Range range, const Origin* origin = nullptr);
 
   SpinLock mutex_;
-  std::array<Heap, 2> heaps_;
+  PinnedHeaps heaps_;
   AddressTable<Block> live_;
   PinnedStats stats_;
-  Bytes peak_active_ = 0;  ///< Since the last trim.
   PendingFrees pending_;
   GraphHolds graphs_;
   History history_;

@@ -1,67 +1,60 @@
-// The paths that a steady state takes: no driver call, no `malloc`, no clock.
-//
-// `allocate` and `free` are flattened, so whatever they call off that path is marked `noinline`.
-
 #include "pool/pool.h"
 
 namespace torch_pool {
-namespace {
-
-Bytes block_size(Bytes requested) { return round_up(std::max<Bytes>(requested, 1), kAlignment); }
-
-}  // namespace
 
 Pool::Pool(std::shared_ptr<Driver> driver, const Settings& settings, Hooks hooks)
-    : driver_(std::move(driver)),
-      traits_(driver_->traits()),
-      routes_(*driver_),
-      timeline_({driver_, gate_}, stats_.activity),
-      pages_(*driver_, stats_.activity),
-      hooks_(std::move(hooks)) {
-  main_ = (spaces_[kMainPool] = std::make_shared<Space>(kMainPool, Role::main)).get();
-  spill_ = (spaces_[kSpillPool] = std::make_shared<Space>(kMainPool, Role::spill)).get();
+    : driver_(std::move(driver)), hooks_(std::move(hooks)) {
   apply(settings);
 }
 
-inline Area& Pool::area_for(const Request& request, Bytes size) {
-  Space* space = main_;
-  Backing backing = paging_ ? request.backing : Backing::plain;
-  if (request.region != nullptr) [[unlikely]] {
-    space = &region(request.region);
+// A hit, and the free of a block that one stream used, make no driver call and no `malloc`.
+[[gnu::flatten]] Receipt Pool::allocate(const Request& request) {
+  if (request.size <= largest_request_) [[likely]] {
+    const Bytes size = block_size(request.size);
+    const Arena::Lock lock = arena_.lock();
+    Area* area = arena_.find_area(request);
+    if (area != nullptr && area->space.is_present()) [[likely]] {
+      if (Block* block = area->best_fit(size, request.caller.stream)) [[likely]] {
+        return arena_.take(*block, size, request);
+      }
+    }
   }
-  if (!routes_.empty()) [[unlikely]] {
-    if (Space* routed = routes_.find(request.caller.stream)) space = routed;
-    if (space->source || space->whole_segments) backing = Backing::plain;
-  }
-  if (space->is_paused()) [[unlikely]] {
-    require_running(*space);
-  }
-  return space->area(backing, size_class_of(size));
+  return supplier_.allocate(request);
 }
 
-[[gnu::flatten]] Receipt Pool::allocate(const Request& request) {
-  Lock lock(mutex_);
-  if (request.size > traits_.address_budget) [[unlikely]] {
-    fail(request.size, request.caller);
+[[gnu::flatten]] std::optional<Receipt> Pool::free(Address address, const Origin* origin) {
+  Arena::Lock lock = arena_.lock();
+  Block* block = arena_.extract(address);
+  if (block == nullptr) return std::nullopt;
+  const Range range = block->range();
+  const bool spilled = area_of(*block).space.role == Role::spill;
+  Block& freed = arena_.retire(*block, origin);
+  const Receipt receipt = arena_.receipt(range);
+  if (!freed.is_free() || spilled || pages_.budget.owed() > 0) [[unlikely]] {
+    const Chores chores{freed.is_free() ? nullptr : &freed, spilled,
+                        pages_.budget.owed() > 0 && headroom_.is_helped_by(freed)};
+    lock.unlock();
+    do_chores(chores);
   }
-  const Bytes size = block_size(request.size);
-  Area& area = area_for(request, size);
-  Block* block = area.best_fit(size, request.caller.stream);
-  if (block == nullptr) [[unlikely]] {
-    return allocate_on_miss(lock, area, size, request);
-  }
-  area.take(*block, area.space.whole_segments ? block->size : size);
-  return hand_out(*block, request.size, request.caller.origin);
+  return receipt;
+}
+
+void Pool::do_chores(const Chores& chores) {
+  if (chores.pending != nullptr)
+    order_.pending.add(*chores.pending, notes_of(*chores.pending).uses);
+  if (chores.spilled) order_.timeline.record();
+  if ((chores.repays && headroom_.start_repaying()) || chores.spilled) hooks_.wants_tidying();
 }
 
 Receipt Pool::allocate_at(Address address, const Request& request) {
-  const Lock lock(mutex_);
-  const Range wanted{address, block_size(std::min(request.size, traits_.address_budget))};
-  for (Area* area : area_for(request, wanted.size).space.areas()) {
+  const std::shared_ptr<Space> space = arena_.locate(request).first;
+  const Range wanted{address, block_size(std::min(request.size, largest_request_))};
+  const Arena::Lock lock = arena_.lock_present(*space);
+  for (Area* area : space->areas()) {
     Block* block = area->block_at(address);
     if (block != nullptr && block->is_free() && stream_of(*block) == request.caller.stream &&
         block->range().contains(wanted) && raw(address) % kAlignment == 0) {
-      return hand_out(area->take_part(*block, wanted), request.size, request.caller.origin);
+      return arena_.hand_out(area->take_part(*block, wanted), request.size, request.caller.origin);
     }
   }
   throw Error("cannot allocate " + format_size(request.size) + " at " + format_address(address) +
@@ -69,168 +62,157 @@ Receipt Pool::allocate_at(Address address, const Request& request) {
               " stream and in the current pool");
 }
 
-Receipt Pool::hand_out(Block& block, Bytes requested, const Origin* origin) {
-  const Area& area = area_of(block);
-  const Bytes size = block.size;
-  const SizeClass kind = area.size_class;
-  block.requested = requested;
-  live_.insert(block.address, block);
-  area.footprint.used += size;
-  area.footprint.peak_used = std::max(area.footprint.peak_used, area.footprint.used);
-  stats_.live_blocks.add(kind, 1);
-  stats_.live_bytes.add(kind, size);
-  stats_.active_blocks.add(kind, 1);
-  stats_.active_bytes.add(kind, size);
-  stats_.requested_bytes.add(kind, requested);
-  recent_peak_ = std::max(recent_peak_, stats_.live_bytes.all.current);
-  if (stats_.active_bytes.all.current >= band_.high) [[unlikely]] {
-    band_ = watcher_(stats_.active_bytes.all.current);
-  }
-  if (journal_) [[unlikely]] {
-    journal_->allocated(block.address, requested, stream_of(block));
-  }
-  if (history_.is_active()) [[unlikely]] {
-    if (origin != nullptr && origin->stack) notes_of(block).stack = origin->stack;
-    log(Action::allocate, block, origin);
-  }
-  return {block.range(), stats_.live_bytes.all.current, stats_.held_bytes.all.current};
-}
-
-[[gnu::flatten]] std::optional<Receipt> Pool::free(Address address, const Origin* origin) {
-  const Lock lock(mutex_);
-  Block* block = live_.extract(address);
-  if (block == nullptr) return std::nullopt;
-  const Range range = block->range();
-  const Lane* lane = block->lane;
-  const bool spilled = &area_of(*block).space == spill_;
-  retire(*block, origin);
-  if (spilled) [[unlikely]] {
-    note_spilled_free(lane->stream);
-  }
-  if (owed_ > 0) [[unlikely]] {
-    start_repaying(lane->stream);
-  }
-  return Receipt{range, stats_.live_bytes.all.current, stats_.held_bytes.all.current};
-}
-
-void Pool::retire(Block& block, const Origin* origin) {
-  const SizeClass kind = area_of(block).size_class;
-  stats_.live_blocks.remove(kind, 1);
-  stats_.live_bytes.remove(kind, block.size);
-  block.epoch = timeline_.now();
-  if (journal_) [[unlikely]] {
-    journal_->freed(block.address);
-  }
-  if (block.attachment || history_.is_active()) [[unlikely]] {
-    retire_with_notes(block, origin);
-  } else {
-    make_free(block);
-  }
-}
-
-void Pool::retire_with_notes(Block& block, const Origin* origin) {
-  log(Action::free_requested, block, origin);
-  if (!block.attachment || notes_of(block).uses.empty()) {
-    log(Action::free_completed, block, origin);
-    block.attachment.reset();
-    make_free(block);
-    return;
-  }
-  using Events = PendingFrees::Events;
-  block.state = BlockState::pending;
-  stats_.pending_bytes.add(block.size);
-  pending_.add(block, std::exchange(notes_of(block).uses, {}),
-               gate_->allows(Need::optional) ? Events::record : Events::put_off);
-}
-
-void Pool::finish_pending(Block& block) {
-  stats_.pending_bytes.remove(block.size);
-  log(Action::free_completed, block, nullptr);
-  block.attachment.reset();
-  make_free(block);
-}
-
-void Pool::make_free(Block& block) {
-  Area& area = area_of(block);
-  area.footprint.used -= block.size;
-  stats_.active_blocks.remove(area.size_class, 1);
-  stats_.active_bytes.remove(area.size_class, block.size);
-  stats_.requested_bytes.remove(area.size_class, block.requested);
-  area.give_back(block);
-  if (stats_.active_bytes.all.current < band_.low) [[unlikely]] {
-    band_ = watcher_(stats_.active_bytes.all.current);
-  }
-}
-
-bool Pool::record_stream(Address address, Driver& device, Stream stream) {
-  const Lock lock(mutex_);
-  Block* block = live_.find(address);
+bool Pool::record_stream(Address address, StreamCalls& device, Stream stream) {
+  order_.pending.catch_up_on({&device, stream});
+  const Arena::Lock lock = arena_.lock();
+  Block* block = arena_.live().find(address);
   if (block != nullptr) note_use(*block, device, stream);
   return block != nullptr;
 }
 
-void Pool::record_stream_within(Address address, Driver& device, Stream stream) {
-  const Lock lock(mutex_);
-  Block* block = live_block_around(address);
+void Pool::record_stream_within(Address address, StreamCalls& device, Stream stream) {
+  order_.pending.catch_up_on({&device, stream});
+  const Arena::Lock lock = arena_.lock();
+  Block* block = arena_.live_block_around(address);
   if (block != nullptr && area_of(*block).space.is_eager()) note_use(*block, device, stream);
 }
 
-void Pool::note_use(Block& block, Driver& device, Stream stream) {
-  if (&device == driver_.get() && stream == stream_of(block)) return;
-  if (journal_) journal_->used(block.address, stream);
-  Use use{&device, stream};
-  // If the driver cannot say, the use counts as real, which is the safe side.
-  if (!gate_->allows(Need::essential)) attempt([&] { use.captured = device.is_capturing(stream); });
-  std::vector<Use>& uses = notes_of(block).uses;
-  if (std::ranges::find(uses, use) == uses.end()) uses.push_back(use);
+void Pool::note_use(Block& block, StreamCalls& device, Stream stream) {
+  if (&device != &order_.driver || stream != stream_of(block))
+    arena_.note_use(block, {&device, stream});
 }
 
-void Pool::log(Action action, const Block& block, const Origin* origin) {
-  if (!history_.is_active()) return;
-  Record record{
-      action, {block.address, block.requested}, stream_of(block), area_of(block).space.id};
-  if (origin != nullptr) record.origin = *origin;
-  if (!record.origin.stack) record.origin.stack = stack_of(block);
-  history_.add(std::move(record));
+std::optional<Range> Pool::segment_around(Address address) {
+  const Arena::Lock lock = arena_.lock();
+  const Block* block = arena_.live_block_around(address);
+  return block != nullptr ? std::optional(backed_stretch_around(*block)) : std::nullopt;
 }
 
-void Pool::log(Action action, Range range, const Area& area, const Caller& caller) {
-  if (!history_.is_active()) return;
-  history_.add({action, range, caller.stream, area.space.id,
-                caller.origin != nullptr ? *caller.origin : Origin{}});
+void Pool::require_present(Address address) {
+  Arena::Lock lock = arena_.lock();
+  if (!migrations_.is_taken() && ledger_.stats().paused_bytes.current == 0) return;
+  const Block* block = arena_.live_block_around(address);
+  if (block == nullptr || !area_of(*block).is_absent()) return;
+  const std::shared_ptr<Space> space = area_of(*block).space.shared_from_this();
+  lock.unlock();
+  lock = arena_.lock_settled(*space);
+  if (!space->is_present())
+    throw PauseError("this memory is paused; call torch_pool.resume() first");
 }
 
-void Pool::add_held(const Area& area, Bytes size, Place place) {
-  area.footprint.held += size;
-  place == Place::host ? stats_.host_page_bytes.add(size) : count_gained(area, size);
+Settings Pool::settings() {
+  const Arena::Lock lock = arena_.lock();
+  return settings_;
 }
 
-void Pool::remove_held(const Area& area, Bytes size, Place place) {
-  area.footprint.held -= size;
-  place == Place::host ? stats_.host_page_bytes.remove(size) : count_released(area, size);
-}
-
-void Pool::count_gained(const Area& area, Bytes size) {
-  const PoolId& id = area.space.id;
-  stats_.held_bytes.add(area.size_class, size);
-  if (id != kMainPool) stats_.held_by_private_pool[id].add(area.size_class, size);
-}
-
-void Pool::count_released(const Area& area, Bytes size) {
-  const PoolId& id = area.space.id;
-  stats_.held_bytes.remove(area.size_class, size);
-  if (id != kMainPool) stats_.held_by_private_pool[id].remove(area.size_class, size);
-}
-
-Block* Pool::live_block_around(Address address) const {
-  if (Block* block = live_.find(address)) return block;
-  for (const auto& [id, space] : spaces_) {
-    for (const Area* area : space->areas()) {
-      Block* block = area->block_at(address);
-      if (block != nullptr) return block->state == BlockState::live ? block : nullptr;
+void Pool::configure(const std::function<void(Settings&)>& change, const Caller& caller,
+                     Bytes unreserved) {
+  Arena::Lock lock = arena_.lock();
+  Settings settings = settings_;
+  change(settings);
+  const Bytes reserved = pages_.budget.reserved() - unreserved;
+  const Bytes limit =
+      settings.budget ? settings.budget->of(driver_->traits().capacity) : kUnlimited;
+  if (limit < reserved) {
+    throw Error("a budget of " + format_size(limit) + " is less than the " + format_size(reserved) +
+                " reserved; release that first");
+  }
+  if (settings.virtual_memory != settings_.virtual_memory) {
+    if (reserved > 0)
+      throw Error("virtual_memory cannot change while memory is reserved; release that first");
+    if (ledger_.stats().paused_bytes.current > 0 || migrations_.is_taken()) {
+      throw PauseError("virtual_memory cannot change while memory is paused; resume first");
     }
   }
-  return nullptr;
+  pages_.budget.unreserve(unreserved);
+  apply(settings);
+  lock.unlock();
+  order_.captures.refresh(caller.stream);
+  driver_->attempt([&] { reclaimer_.shrink_to_limit(caller); });
+}
+
+void Pool::apply(const Settings& settings) {
+  if (settings.spill != settings_.spill || settings.virtual_memory != settings_.virtual_memory) {
+    spiller_.forget_probe();
+  }
+  settings_ = settings;
+  arena_.allow_paging(settings.virtual_memory);
+  order_.timeline.allow_fences(settings.fences);
+  pages_.budget.apply(settings);
+  planner_.apply(settings);
+  ladder_.apply(settings);
+}
+
+void Pool::unreserve(Bytes size) {
+  const Arena::Lock lock = arena_.lock();
+  pages_.budget.unreserve(size);
+}
+
+void Pool::trim(const Caller& caller, const PoolId& only) {
+  order_.captures.refresh(caller.stream);
+  reclaimer_.drain_if_useful(only);
+  if (only == kMainPool) reclaimer_.release_idle_host_pages(caller);
+  reclaimer_.release_idle(caller, only);
+  reclaimer_.drop_empty_pools();
+  if (only != kMainPool) return;
+  activity_.count(&Activity::trims);
+  const Arena::Lock lock = arena_.lock();
+  Footprint& main = arena_.spaces().main().paged;
+  main.peak_used = main.used;
+  planner_.forget_loops();
+  forget_idle_streams();
+}
+
+/// An external stream that has no memory left need not hold up fences any more.
+void Pool::forget_idle_streams() {
+  if (!order_.streams->has_external()) return;
+  std::set<Stream> owners;
+  for (const Space& space : arena_.spaces().all()) {
+    for (const Area* area : space.areas()) {
+      area->for_each_block([&](const Block& block) { owners.insert(stream_of(block)); });
+    }
+  }
+  order_.streams->keep_only(owners);
+}
+
+PauseReport Pool::pause(Tag tag, Contents contents, const Caller& caller) {
+  supplier_.collect_shared();
+  const PauseReport report = pauser_.pause(tag, contents, caller);
+  // The pause has happened, so an error from here on would tell the caller a lie.
+  if (tag == nullptr) driver_->attempt([&] { reclaimer_.release_segments(caller); });
+  return report;
+}
+
+bool Pool::synchronize() {
+  order_.captures.refresh();
+  return order_.timeline.synchronize();
+}
+
+bool Pool::is_capturing() {
+  order_.captures.refresh();
+  return order_.captures.any();
+}
+
+void Pool::end_route(const PoolId& id, std::optional<Stream> current) {
+  private_pools_.end_route(id, current);
+  if (headroom_.start_repaying()) hooks_.wants_tidying();
+}
+
+void Pool::grant_to(const Pool& peer) {
+  order_.timeline.add_peer(peer.order_.streams);
+  pages_.mapper.add_peer(peer.driver().traits().ordinal);
+}
+
+void Pool::remove_guest(Range range) {
+  pages_.mapper.remove_guest(range);
+  if (!synchronize()) throw DriverError("cannot wait for the device during a graph capture");
+}
+
+Stats Pool::survey() {
+  order_.captures.refresh();
+  driver_->attempt([&] { reclaimer_.collect_pending(); });
+  inspector_.sample();
+  return stats();
 }
 
 }  // namespace torch_pool

@@ -14,7 +14,7 @@ using ReleaseGil = pybind11::call_guard<pybind11::gil_scoped_release>;
 /// Some settings with new values. Applying it needs no GIL.
 using SettingsChange = std::function<void(Settings&)>;
 
-/// `given` maps names to values that `torch_pool/_settings.py` has checked.
+/// `given` maps names to values that `torch_pool/_core/settings.py` has checked.
 SettingsChange change_from(const pybind11::dict& given);
 Settings with_change(Settings settings, const pybind11::dict& given);
 
@@ -30,6 +30,9 @@ inline std::optional<Bytes> budget_in(const Account& account) {
 
 /// Python's warnings, collector and signals.
 Host python_host();
+/// Its `begin_waiting` and `pause`.
+std::shared_ptr<void> begin_interruptible_wait();
+void interruptible_sleep(Seconds time);
 
 /// Ends the trace that the pool is recording, if any, and begins one in `path`, if given.
 void record_trace(Pool& pool, const std::optional<std::string>& path);

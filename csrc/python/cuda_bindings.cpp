@@ -24,6 +24,7 @@ void finish_install() {
   // `torch.accelerator` looks in a second registry, where later releases put theirs at priority 1.
   c10::SetAllocator(c10::kCUDA, &Allocator::get(), 2);
   install_pinned_allocator();
+  Allocator::get().libraries().start();
 }
 
 /// No thread of ours may be inside the driver while the process exits.
@@ -43,7 +44,7 @@ void trace_to(const std::vector<std::string>& paths) {
 
 void mark_step() {
   if (in_forked_child()) return;
-  for (Pool* pool : Allocator::get().devices().pools()) pool->mark_step();
+  for (Pool* pool : Allocator::get().devices().pools()) pool->observation().mark_step();
 }
 
 /// Tries each ability for real, because drivers have been known to advertise what then fails.
@@ -51,24 +52,18 @@ py::dict examine(int device) {
   std::string trouble;
   Pool pool(open_cuda_device(device), {},
             {.warn = [&](const std::string& text) { trouble = text; }});
-  const DeviceTraits& traits = pool.driver().traits();
+  Driver& driver = pool.driver();
+  const DeviceTraits& traits = driver.traits();
   const Address block = pool.allocate({kMiB}).block.start;
   bool exports = false;
   if (trouble.empty() && traits.can_export_pages) {
-    const std::uint64_t serial = pool.share(block).value_or(Share{}).serial;
-    exports = attempt([&] { std::ignore = pool.export_pages(block, serial, 0, 1); });
+    const std::uint64_t serial = pool.exports().share(block).value_or(Share{}).serial;
+    exports = driver.attempt([&] { std::ignore = pool.exports().pages(block, serial, 0, 1); });
   }
-  const bool fences =
-      attempt([&] { Event(pool.driver(), pool.driver().record_fence()).host_wait(); });
-  bool host_pages = false;
-  attempt([&] {
-    const std::optional<PageHandle> page = pool.driver().create_host_page(traits.granularity);
-    if (page) pool.driver().release_page(*page);
-    host_pages = page.has_value();
-  });
+  const bool fences = driver.attempt([&] { wait_for(driver, Stream{}); });
   return py::dict("capacity"_a = traits.capacity, "granularity"_a = traits.granularity,
                   "virtual_memory"_a = trouble.empty(), "fences"_a = fences,
-                  "exports_pages"_a = exports, "host_pages"_a = host_pages);
+                  "exports_pages"_a = exports, "host_pages"_a = !trouble_with_host_pages(driver));
 }
 
 }  // namespace
@@ -80,7 +75,7 @@ void bind_cuda(py::module_& module) {
   module.def("configure", [](const py::dict& given) {
     const SettingsChange change = change_from(given);
     const py::gil_scoped_release released;
-    Allocator::get().devices().configure(change);
+    Allocator::get().configure(change);
   });
   module.def("guard", [](int device) { return Allocator::get().devices().guard(device); });
   module.def("current_stream", [](c10::DeviceIndex device) {

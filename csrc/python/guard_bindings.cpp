@@ -1,11 +1,11 @@
-// The guard and the simulated device. Whatever takes a pool's lock releases the
-// GIL first, because another thread may hold that lock for a long time.
+// The guard and the simulated device. Whatever takes a pool's lock releases the GIL
+// first, because a tracker that runs under that lock may need the GIL.
 
+#include "arena/thread_state.h"
 #include "base/process.h"
-#include "driver/sim_driver.h"
 #include "guard/guard.h"
-#include "pool/thread_state.h"
 #include "python/bindings.h"
+#include "sim/sim_driver.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
@@ -62,7 +62,7 @@ void bind_state(GuardClass& type) {
           [](Guard& g, const std::optional<std::string>& path) { record_trace(g.pool(), path); },
           ReleaseGil())
       .def(
-          "mark_step", [](Guard& g) { g.pool().mark_step(); }, ReleaseGil())
+          "mark_step", [](Guard& g) { g.pool().observation().mark_step(); }, ReleaseGil())
       .def(
           "order_blocking_streams",
           [](Guard& guard) {

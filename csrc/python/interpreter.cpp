@@ -66,13 +66,8 @@ Host python_host() {
     const py::gil_scoped_acquire gil;
     py::module_::import("gc").attr("collect")();
   };
-  // Most operators have released the GIL by now, but not all.
-  host.pause = [](Seconds time) {
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    const py::gil_scoped_release released;
-    std::this_thread::sleep_for(time);
-  };
+  host.pause = interruptible_sleep;
+  host.begin_waiting = begin_interruptible_wait;
   return host;
 }
 

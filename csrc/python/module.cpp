@@ -28,6 +28,7 @@ py::dict to_python(const Stats& stats) {
   fields["driver_calls"] = activity.driver_calls();
   fields["stream_waits"] = activity.stream_waits;
   fields["host_waits"] = activity.host_waits;
+  fields["ignored_driver_errors"] = stats.ignored_driver_errors;
   return fields;
 }
 

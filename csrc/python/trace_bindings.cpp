@@ -31,13 +31,12 @@ py::dict portrait_in_python(const Portrait& portrait) {
 
 void record_trace(Pool& pool, const std::optional<std::string>& path) {
   // The old file is complete before the new one, which may have its name, is opened.
-  pool.exchange_journal(nullptr);
-  if (path) pool.exchange_journal(std::make_shared<TraceWriter>(*path));
+  pool.observation().exchange_journal(nullptr);
+  if (path) pool.observation().exchange_journal(std::make_shared<TraceWriter>(*path));
 }
 
 void bind_traces(py::module_& module) {
   module.attr("LARGEST_TRACE") = kLargestTrace;
-  module.attr("LONGEST_LINE") = kLongestLine;
   py::class_<Trace>(module, "Trace", py::module_local())
       .def(py::init(&parse_trace), "text"_a)
       .def("__len__", [](const Trace& trace) { return trace.events.size(); })

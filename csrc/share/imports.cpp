@@ -31,7 +31,7 @@ std::vector<ExportedPage> fetch_pages(const ShareHandle& handle, Bytes offset) {
 
 }  // namespace
 
-/// Remembers how far it got, so that `close` undoes exactly that, and can be tried again.
+/// Remembers how far it got, so that closing undoes exactly that, and can be tried again.
 class Imports::Mapping {
  public:
   explicit Mapping(Pool& pool) : pool_(pool), driver_(pool.driver()) {}
@@ -49,6 +49,11 @@ class Imports::Mapping {
     in_use_ = true;
   }
 
+  [[nodiscard]] bool try_close() {
+    return driver_.attempt([&] { close(); });
+  }
+
+ private:
   void close() {
     if (in_use_) pool_.remove_guest(range_);
     in_use_ = false;
@@ -62,7 +67,6 @@ class Imports::Mapping {
     is_segment_ ? driver_.close_segment(range_.start) : driver_.free_addresses(range_);
   }
 
- private:
   void map_pages(const ShareHandle& handle) {
     const std::optional<Address> start = driver_.reserve_addresses(handle.size);
     if (!start) throw Error("this process has no addresses left; raise `ulimit -v`");
@@ -120,7 +124,7 @@ void Imports::close(const Key& key, std::unique_ptr<Mapping> mapping) {
   std::vector<std::unique_ptr<Mapping>> closing = std::exchange(unclosed_, {});
   lock.unlock();
   closing.push_back(std::move(mapping));
-  std::erase_if(closing, [](const auto& each) { return attempt([&] { each->close(); }); });
+  std::erase_if(closing, [](const auto& each) { return each->try_close(); });
   lock.lock();
   std::ranges::move(closing, std::back_inserter(unclosed_));
 }

@@ -104,7 +104,7 @@ void ShareServer::answer(const Channel& channel) const {
   try {
     Pool* pool = find_pool_(static_cast<int>(request.device));
     if (pool == nullptr) throw Error("the sending process has no memory on that device");
-    pages = pool->export_pages(request.block, request.serial, request.offset, kPagesPerReply);
+    pages = pool->exports().pages(request.block, request.serial, request.offset, kPagesPerReply);
   } catch (const std::exception& error) {
     std::string_view(error.what()).copy(reply.error.data(), reply.error.size() - 1);
   }

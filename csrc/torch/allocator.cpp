@@ -4,8 +4,9 @@
 
 #include <c10/core/impl/GPUTrace.h>
 
+#include "arena/thread_state.h"
 #include "base/process.h"
-#include "pool/thread_state.h"
+#include "torch/process_wide.h"
 
 namespace torch_pool {
 namespace {
@@ -40,6 +41,13 @@ Allocator& Allocator::get() {
   return *instance;
 }
 
+void Allocator::configure(const Configurator::Change& change) {
+  const bool was_paging = devices_.settings().virtual_memory;
+  devices_.configure(change);
+  const bool is_paging = devices_.settings().virtual_memory;
+  if (is_paging != was_paging) libraries_.tell(is_paging);
+}
+
 void Allocator::init(int /*device_count*/) { devices_.open(); }
 
 inline void* Allocator::allocate_on(Device device, cudaStream_t stream, size_t size) {
@@ -51,9 +59,17 @@ inline void* Allocator::allocate_on(Device device, cudaStream_t stream, size_t s
     const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::STATE);
     ThreadState& thread = this_thread;
     thread.last_device = static_cast<unsigned char>(device);
+    Pool& pool = devices_.pool(device);
+    Request request{size,
+                    {from_pointer<Stream>(stream), origin.get()},
+                    thread.backing,
+                    thread.region,
+                    libraries_.plain_for()};
+    if (thread.region != nullptr || pool.routes_into_region()) [[unlikely]] {
+      request.process_wide = is_process_wide(size);
+    }
     try {
-      const Receipt receipt = devices_.pool(device).allocate(
-          {size, {from_pointer<Stream>(stream), origin.get()}, thread.backing, thread.region});
+      const Receipt receipt = pool.allocate(request);
       pointer = to_pointer(receipt.block.start);
       tell_profiler(receipt, Change::allocated, device);
     } catch (const OutOfMemory& error) {
@@ -126,10 +142,10 @@ void Allocator::emptyCache(c10::MempoolId_t id) {
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::ALL);
   for (const auto& pool : devices_.pools()) {
     const Stream stream = stream_if_started(device_of(*pool));
-    devices_.guard(device_of(*pool))->in_flight().collect();
+    devices_.guard(device_of(*pool))->in_flight().collect_all();
     const auto trim = [&] { pool->trim({stream, origin.get()}, id); };
     // One pool is emptied by its `MemPool`'s destructor, where an exception would abort.
-    id == kMainPool ? trim() : static_cast<void>(attempt(trim));
+    id == kMainPool ? trim() : static_cast<void>(pool->driver().attempt(trim));
   }
 }
 

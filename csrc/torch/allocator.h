@@ -5,6 +5,7 @@
 #include "share/imports.h"
 #include "share/share_server.h"
 #include "torch/devices.h"
+#include "torch/libraries.h"
 #include "torch/recorder.h"
 #include "torch/release.h"
 #include "torch/uncached.h"
@@ -22,6 +23,9 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   /// Touches no CUDA state.
   [[nodiscard]] static Allocator& get();
   [[nodiscard]] Devices& devices() { return devices_; }
+  [[nodiscard]] Libraries& libraries() { return libraries_; }
+  /// Changes the settings of every device.
+  void configure(const Configurator::Change& change);
 
   // Tensors: allocator.cpp
   void init(int device_count) override;
@@ -109,6 +113,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   [[nodiscard]] std::string socket_path();
 
   Devices devices_;
+  Libraries libraries_;
   Recorder recorder_;
   Uncached uncached_;
   Imports imports_;

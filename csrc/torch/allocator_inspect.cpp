@@ -8,9 +8,11 @@ c10::CachingDeviceAllocator::DeviceStats Allocator::getDeviceStats(Device device
   return to_torch(devices_.pool(device).stats());
 }
 
-void Allocator::resetAccumulatedStats(Device device) { devices_.pool(device).reset_totals(); }
+void Allocator::resetAccumulatedStats(Device device) {
+  devices_.pool(device).observation().reset_totals();
+}
 
-void Allocator::resetPeakStats(Device device) { devices_.pool(device).reset_peaks(); }
+void Allocator::resetPeakStats(Device device) { devices_.pool(device).observation().reset_peaks(); }
 
 void* Allocator::getBaseAllocation(void* pointer, size_t* size) {
   for (const auto& pool : devices_.pools()) {
@@ -59,13 +61,13 @@ void Allocator::recordHistory(bool enabled, caching::CreateContextFn gather, siz
   if (enabled) devices_.open();
   const HistoryOptions options =
       recorder_.configure(enabled, gather, capacity, when, skipped, clear);
-  for (const auto& pool : devices_.pools()) pool->configure_history(options, clear);
+  for (const auto& pool : devices_.pools()) pool->observation().configure_history(options, clear);
 }
 
 void Allocator::attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) {
   devices_.open();
   for (const auto& pool : devices_.pools()) {
-    pool->attach_tracker([tracker, device = device_of(*pool)](const Record& record) {
+    pool->observation().attach_tracker([tracker, device = device_of(*pool)](const Record& record) {
       tracker(to_torch(record, device));
     });
   }
@@ -91,7 +93,8 @@ void Allocator::setUserMetadata(const std::string& metadata) {
 #if TP_TORCH_AT_LEAST(12)
 std::shared_ptr<c10::GatheredContext> Allocator::getContextForPointer(const void* pointer) {
   for (const auto& pool : devices_.pools()) {
-    if (const std::shared_ptr<void> stack = pool->stack_at(from_pointer<Address>(pointer))) {
+    if (const std::shared_ptr<void> stack =
+            pool->observation().stack_at(from_pointer<Address>(pointer))) {
       return std::static_pointer_cast<c10::GatheredContext>(stack);
     }
   }
@@ -105,7 +108,7 @@ void Allocator::annotateMemory(const void* pointer, const std::string& metadata)
   Origin origin = gathered ? *gathered : Origin{};
   origin.metadata = metadata;
   for (const auto& pool : devices_.pools()) {
-    if (pool->annotate(from_pointer<Address>(pointer), origin)) return;
+    if (pool->observation().annotate(from_pointer<Address>(pointer), origin)) return;
   }
   TORCH_CHECK(false, "invalid device pointer: ", pointer, " is not the start of a live allocation");
 }

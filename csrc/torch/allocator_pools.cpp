@@ -1,7 +1,7 @@
 // CUDA graphs and `MemPool`. Their destructors also run in forked children, where they do nothing.
 
+#include "arena/thread_state.h"
 #include "base/process.h"
-#include "pool/thread_state.h"
 #include "torch/allocator.h"
 
 namespace torch_pool {
@@ -30,24 +30,24 @@ std::shared_ptr<SegmentSource> source_for(const std::shared_ptr<caching::CUDAAll
 
 void Allocator::createOrIncrefPool(Device device, c10::MempoolId_t id,
                                    std::shared_ptr<caching::CUDAAllocator> allocator) {
-  devices_.pool(device).retain_pool(id, source_for(allocator));
+  devices_.pool(device).private_pools().retain(id, source_for(allocator));
 }
 
 void Allocator::releasePool(Device device, c10::MempoolId_t id) {
-  if (!in_forked_child()) devices_.pool(device).release_pool(id);
+  if (!in_forked_child()) devices_.pool(device).private_pools().release(id);
 }
 
 // A `MemPool`'s destructor insists that it is the last user.
 int Allocator::getPoolUseCount(Device device, c10::MempoolId_t id) {
-  return in_forked_child() ? 1 : devices_.pool(device).pool_references(id);
+  return in_forked_child() ? 1 : devices_.pool(device).private_pools().references(id);
 }
 
 void Allocator::setUseOnOOM(Device device, c10::MempoolId_t id, bool use_on_oom) {
-  if (!in_forked_child()) devices_.pool(device).set_lends_on_oom(id, use_on_oom);
+  if (!in_forked_child()) devices_.pool(device).private_pools().set_lends_on_oom(id, use_on_oom);
 }
 
 void Allocator::setNoSplit(Device device, c10::MempoolId_t id) {
-  devices_.pool(device).set_whole_segments(id);
+  devices_.pool(device).private_pools().set_whole_segments(id);
 }
 
 void Allocator::beginAllocateToPool(Device device, c10::MempoolId_t id,
@@ -55,17 +55,17 @@ void Allocator::beginAllocateToPool(Device device, c10::MempoolId_t id,
   auto accepts = [filter = std::move(filter)](Stream stream) {
     return filter(to_pointer<cudaStream_t>(stream));
   };
-  devices_.pool(device).begin_route(id, std::move(accepts), current_stream(device),
-                                    this_thread.region);
+  devices_.pool(device).private_pools().begin_route(id, std::move(accepts), current_stream(device),
+                                                    this_thread.region);
 }
 
 void Allocator::endAllocateToPool(Device device, c10::MempoolId_t id) {
-  if (!in_forked_child()) devices_.pool(device).end_route(id);
+  if (!in_forked_child()) devices_.pool(device).end_route(id, stream_if_started(device));
 }
 
 bool Allocator::checkPoolLiveAllocations(Device device, c10::MempoolId_t id,
                                          const std::unordered_set<void*>& expected) {
-  const std::vector<Address> live = devices_.pool(device).live_addresses(id);
+  const std::vector<Address> live = devices_.pool(device).private_pools().live_addresses(id);
   return live.size() == expected.size() && std::ranges::all_of(live, [&](Address address) {
            return expected.contains(to_pointer(address));
          });
@@ -74,7 +74,7 @@ bool Allocator::checkPoolLiveAllocations(Device device, c10::MempoolId_t id,
 std::shared_ptr<caching::AllocatorState> Allocator::getCheckpointState(Device device,
                                                                        c10::MempoolId_t id) {
   return std::make_shared<SavedState>(
-      devices_.pool(device).checkpoint(id, {current_stream(device)}));
+      devices_.pool(device).private_pools().checkpoint(id, {current_stream(device)}));
 }
 
 caching::CheckpointDelta Allocator::setCheckpointPoolState(
@@ -82,8 +82,8 @@ caching::CheckpointDelta Allocator::setCheckpointPoolState(
   const auto saved = std::dynamic_pointer_cast<SavedState>(state);
   TORCH_CHECK(saved, "this checkpoint was not made by torch_pool");
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::STATE);
-  const Restored restored =
-      devices_.pool(device).restore(saved->checkpoint, {current_stream(device), origin.get()});
+  const Restored restored = devices_.pool(device).private_pools().restore(
+      saved->checkpoint, {current_stream(device), origin.get()});
   caching::CheckpointDelta delta;
   for (const Address address : restored.freed) delta.ptrs_freed.push_back(to_pointer(address));
   for (const Address address : restored.allocated) {
@@ -94,11 +94,12 @@ caching::CheckpointDelta Allocator::setCheckpointPoolState(
 
 #if TP_TORCH_AT_LEAST(13)
 void Allocator::markCaptureBegin(Device device) {
-  devices_.pool(device).note_capture(current_stream(device));
+  devices_.pool(device).private_pools().note_capture(current_stream(device));
 }
 
 void Allocator::markCaptureEnd(Device device) {
-  if (!in_forked_child()) devices_.pool(device).note_capture(current_stream(device));
+  if (!in_forked_child())
+    devices_.pool(device).private_pools().note_capture(current_stream(device));
 }
 #endif
 

@@ -32,7 +32,7 @@ cudaError_t Allocator::memcpyAsync(void* to, int to_device, const void* from, in
 caching::ShareableHandle Allocator::shareIpcHandle(void* pointer) {
   const auto address = from_pointer<Address>(pointer);
   for (const auto& pool : devices_.pools()) {
-    if (const std::optional<Share> share = pool->share(address)) {
+    if (const std::optional<Share> share = pool->exports().share(address)) {
       return {static_cast<std::ptrdiff_t>(address - share->memory.start),
               handle_for(*pool, *share, [this] { return socket_path(); }).encode()};
     }

@@ -103,7 +103,7 @@ caching::AllocatorConfigInfo allocator_options() {
   info.garbage_collection_threshold = Common::garbage_collection_threshold();
   info.max_split_size = Common::max_split_size();
   info.pinned_num_register_threads = Cuda::pinned_num_register_threads();
-  info.expandable_segments = Cuda::expandable_segments();
+  info.expandable_segments = Common::use_expandable_segments();
   info.release_lock_on_malloc = Cuda::release_lock_on_cudamalloc();
   info.pinned_use_host_register = Cuda::pinned_use_cuda_host_register();
   info.graph_capture_record_stream_reuse = Cuda::graph_capture_record_stream_reuse();

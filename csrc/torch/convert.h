@@ -2,8 +2,8 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
-#include "pool/snapshot.h"
-#include "pool/stats.h"
+#include "arena/snapshot.h"
+#include "ledger/stats.h"
 
 namespace torch_pool {
 

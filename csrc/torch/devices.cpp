@@ -2,7 +2,7 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
-#include "driver/cuda_driver.h"
+#include "torch/cuda_host.h"
 
 namespace torch_pool {
 namespace {
@@ -31,7 +31,8 @@ void Devices::open() {
   }
   const c10::DeviceIndex count = c10::cuda::device_count_ensure_non_zero();
   while (std::ssize(guards_) < count) {
-    const auto device = open_cuda_device(static_cast<int>(guards_.size()));
+    const int ordinal = static_cast<int>(guards_.size());
+    const auto device = open_cuda_device(ordinal, host_for(ordinal));
     guards_.push_back(std::make_shared<Guard>(device, settings, surroundings_));
     pools_.push_back(&guards_.back()->pool());
     if (preparation_) preparation_(*pools_.back());
@@ -46,13 +47,35 @@ const std::shared_ptr<Guard>& Devices::guard(int device) {
   return guards_[static_cast<std::size_t>(device)];
 }
 
-void Devices::configure(const std::function<void(Settings&)>& change) {
+Settings Devices::settings() { return copy_under(mutex_, settings_); }
+
+void Devices::configure(const Configurator::Change& change) {
   std::unique_lock lock(mutex_);
+  if (is_open()) {
+    lock.unlock();
+    configure_open_devices(change);
+    lock.lock();
+  }
   change(settings_);
-  if (!is_open()) return;
-  lock.unlock();
-  for (const auto& guard : guards_) {
-    guard->configure(change, stream_if_started(device_of(guard->pool())));
+}
+
+void Devices::configure_open_devices(const Configurator::Change& change) {
+  const auto apply = [&](std::size_t device, const Configurator::Change& own) {
+    guards_[device]->configure(own, stream_if_started(device_of(*pools_[device])),
+                               Configurator::Scope::process);
+  };
+  std::vector<Settings> earlier;
+  try {
+    while (earlier.size() < guards_.size()) {
+      const Settings before = pools_[earlier.size()]->settings();
+      apply(earlier.size(), change);
+      earlier.push_back(before);
+    }
+  } catch (...) {
+    for (std::size_t device = 0; device < earlier.size(); ++device) {
+      apply(device, [&](Settings& settings) { settings = earlier[device]; });
+    }
+    throw;
   }
 }
 

@@ -45,12 +45,16 @@ class Devices {
 
   /// Call before the devices are opened.
   void set_host(Host host) { surroundings_.host = std::move(host); }
-  /// Changes the settings of every device, open or not.
-  void configure(const std::function<void(Settings&)>& change);
+  /// Those that were given to the whole process.
+  [[nodiscard]] Settings settings();
+  /// Changes the settings of every device, open or not. If it throws, it has changed none.
+  void configure(const Configurator::Change& change);
   /// Runs `step` on every pool, now or as they are opened. It replaces an earlier one.
   void prepare_each(std::function<void(Pool&)> step);
 
  private:
+  void configure_open_devices(const Configurator::Change& change);
+
   std::atomic<std::size_t> count_{0};
   std::vector<Pool*> pools_;
   std::vector<std::shared_ptr<Guard>> guards_;

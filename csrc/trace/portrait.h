@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "pool/snapshot.h"
+#include "arena/snapshot.h"
 
 namespace torch_pool {
 

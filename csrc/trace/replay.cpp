@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "driver/sim_driver.h"
+#include "sim/sim_driver.h"
 
 namespace torch_pool {
 namespace {
@@ -64,7 +64,8 @@ class Player {
   Player& operator=(const Player&) = delete;
   ~Player() {
     for (const Stream stream : streams_) {
-      if (stream != Stream{}) attempt([&] { pool_.driver().destroy_stream(stream); });
+      if (stream != Stream{})
+        pool_.driver().attempt([&] { pool_.driver().destroy_stream(stream); });
     }
   }
 

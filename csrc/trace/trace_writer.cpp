@@ -53,8 +53,9 @@ void TraceWriter::add(const Entry& entry) noexcept {
     signal_.notify_one();
   }
   while (queue_.size() >= kLongestQueue) {
-    const Unlocked unlocked(queue_lock);
+    queue_lock.unlock();
     std::this_thread::sleep_for(std::chrono::microseconds(100));
+    queue_lock.lock();
   }
 }
 

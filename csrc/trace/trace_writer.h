@@ -9,7 +9,7 @@
 
 #include "base/descriptor.h"
 #include "base/spin_lock.h"
-#include "pool/journal.h"
+#include "ledger/journal.h"
 #include "trace/trace.h"
 
 namespace torch_pool {

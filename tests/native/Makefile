@@ -3,30 +3,42 @@
 #   CUDA_INCLUDE  the folder with cuda.h, for the cuda variant
 
 VARIANT ?= plain
+MAKEFLAGS += --no-builtin-rules
 
 OUT := ../../build/native-$(VARIANT)
+SOURCE := ../../csrc
 
 FLAGS_plain := -O1
 FLAGS_address := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 FLAGS_thread := -O1 -g1 -fsanitize=thread
 FLAGS_cuda := -O0 -DTORCH_POOL_WITH_CUDA -isystem '$(CUDA_INCLUDE)'
-FLAGS := -std=c++20 -Wall -Wextra -pthread -I../../csrc $(FLAGS_$(VARIANT))
+FLAGS := -std=c++20 -Wall -Wextra -pthread -DTORCH_POOL_CHECKED -I$(SOURCE) -I. $(FLAGS_$(VARIANT))
 
-vpath %.cpp $(addprefix ../../csrc/,base driver heap pool guard memory pinned share trace)
-LAYERS := $(if $(filter cuda,$(VARIANT)),base driver,base driver heap pool guard memory pinned share trace)
-PRODUCT := $(notdir $(foreach layer,$(LAYERS),$(wildcard ../../csrc/$(layer)/*.cpp)))
 ifeq ($(VARIANT),cuda)
-SOURCES := $(PRODUCT) main.cpp conformance_test.cpp
+LAYERS := base driver
+TESTED := driver
 else
-SOURCES := $(filter-out cuda_%,$(PRODUCT)) $(wildcard *.cpp)
+LAYERS := $(filter-out driver torch python,$(notdir $(wildcard $(SOURCE)/*)))
+TESTED := $(patsubst %/,%,$(wildcard */))
 endif
-OBJECTS := $(SOURCES:%.cpp=$(OUT)/%.o)
+OBJECTS := $(LAYERS:%=$(OUT)/layer-%.o) $(TESTED:%=$(OUT)/tests-%.o) $(OUT)/main.o
+
+# Each folder is compiled as one unit, so that the headers are parsed once and not once a file.
+JOINED = mkdir -p $(@D) && printf '\043include "%s"\n' $(abspath $(wildcard $(1)/*.cpp)) > $(@:.o=.cc) && \
+	$(CXX) $(FLAGS) -MMD -MP -c $(@:.o=.cc) -o $@
 
 $(OUT)/tests: $(OBJECTS)
 	$(CXX) $(FLAGS) $^ -ldl -o $@
 
-$(OUT)/%.o: %.cpp Makefile
+-include $(OBJECTS:.o=.d)
+
+$(OUT)/main.o: main.cpp Makefile
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) -MMD -MP -c $< -o $@
 
--include $(OBJECTS:.o=.d)
+.SECONDEXPANSION:
+$(OUT)/layer-%.o: $$(wildcard $(SOURCE)/%/*.cpp) Makefile
+	@$(call JOINED,$(SOURCE)/$*)
+
+$(OUT)/tests-%.o: $$(wildcard %/*.cpp) Makefile
+	@$(call JOINED,$*)

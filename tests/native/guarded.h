@@ -20,7 +20,7 @@ struct Guarded {
 template <typename Condition>
 bool soon(const Condition& holds) {
   const Host host;
-  for (const Patience patience(host, Seconds(60)); !holds();) {
+  for (Patience patience(host, Seconds(60)); !holds();) {
     if (!patience.wait()) return false;
   }
   return true;

@@ -4,19 +4,23 @@
 
 #include <functional>
 #include <sstream>
-#include <stdexcept>
 #include <string>
 
 namespace torch_pool::testing {
 
-struct Failure : std::runtime_error {
-  using std::runtime_error::runtime_error;
+/// It derives from nothing, so that no handler in the code under test can swallow it.
+struct Failure {
+  std::string message;
 };
 
 bool add_test(const char* name, void (*body)()) noexcept;
 
+[[noreturn]] inline void fail(const std::string& message) {
+  throw Failure{message};  // NOLINT(bugprone-std-exception-baseclass)
+}
+
 inline void expect(bool holds, const std::string& text, const char* file, int line) {
-  if (!holds) throw Failure{std::string(file) + ":" + std::to_string(line) + ": " + text};
+  if (!holds) fail(std::string(file) + ":" + std::to_string(line) + ": " + text);
 }
 
 template <typename Compare, typename Left, typename Right>

@@ -18,6 +18,8 @@ bool passes(const std::string& name) {
   try {
     tests().at(name)();
     return true;
+  } catch (const Failure& failure) {
+    std::cout << name << " failed: " << failure.message << '\n';
   } catch (const std::exception& error) {
     std::cout << name << " failed: " << error.what() << '\n';
   }

@@ -3,9 +3,9 @@
 #include <memory>
 #include <vector>
 
-#include "driver/sim_driver.h"
 #include "harness.h"
 #include "pool/pool.h"
+#include "sim/sim_driver.h"
 
 namespace torch_pool::testing {
 
@@ -131,7 +131,7 @@ void fail_each_call(Bytes capacity, const Settings& settings, const Scenario& sc
       rig.device->set_saboteur([&](std::string_view) {
         if (calls++ == doomed) throw DriverError("injected");
       });
-      const bool passed = attempt(step);
+      const bool passed = rig.device->attempt(step);
       rig.device->set_saboteur({});
       rig.pool.check_invariants();
       return passed;
@@ -150,7 +150,7 @@ class Capture {
     auto filter = [active = active_, streams = streams_](Stream stream) {
       return *active && std::ranges::count(streams, stream) > 0;
     };
-    pool.begin_route(id, filter, streams_.front(), region);
+    pool.private_pools().begin_route(id, filter, streams_.front(), region);
     for (const Stream stream : streams_) device.begin_capture(stream);
     *active_ = true;
   }
@@ -168,7 +168,7 @@ class Capture {
   /// False if anything destroyed the capture.
   [[nodiscard]] bool end() {
     const bool valid = abandon();
-    pool_.end_route(id_);
+    pool_.end_route(id_, streams_.front());
     return valid;
   }
 

@@ -1,0 +1,148 @@
+#pragma once
+
+#include <mutex>
+
+#include "arena/block_notes.h"
+#include "arena/request.h"
+#include "arena/routes.h"
+#include "arena/spaces.h"
+#include "base/address_table.h"
+#include "ledger/ledger.h"
+#include "order/stream_order.h"
+#include "pages/page_table.h"
+#include "pages/transit.h"
+
+namespace torch_pool {
+
+/// A pool's blocks, and the lock that guards them. It makes no driver call.
+///
+/// Note [The pool's lock]. Every other method here needs the lock. The layers below `arena/` in
+/// docs/design.md take it for a few lines at a time, and call the driver and foreign code without
+/// it.
+///
+/// The steps of a hit are defined in this header, so that the compiler can flatten them into one
+/// function. Whatever they call off that path is marked `noinline`.
+class Arena {
+ public:
+  using Lock = std::unique_lock<SpinLock>;
+
+  Arena(Ledger& ledger, StreamOrder& order)
+      : ledger_(ledger), timeline_(order.timeline), routes_(order.captures) {}
+
+  [[nodiscard]] Lock lock() { return Lock(mutex_); }
+  /// Locks once `space` is not changing.
+  [[nodiscard]] Lock lock_settled(const Space& space);
+  /// The same, and throws `PauseError` if it is paused.
+  [[nodiscard]] Lock lock_present(const Space& space);
+  /// Needs no lock.
+  [[nodiscard]] Transit& transit() { return transit_; }
+
+  [[nodiscard]] Ledger& ledger() const { return ledger_; }
+  [[nodiscard]] Spaces& spaces() { return spaces_; }
+  [[nodiscard]] Routes& routes() { return routes_; }
+  [[nodiscard]] const AddressTable<Block>& live() const { return live_; }
+
+  /// Whether requests get pages. If not, they get plain segments.
+  [[nodiscard]] bool is_paging() const { return paging_; }
+  [[nodiscard]] bool paging_is_broken() const { return paging_broken_; }
+  void allow_paging(bool allowed) { paging_ = allowed && !paging_broken_; }
+  /// For good. False if it was broken already.
+  bool break_paging();
+
+  /// The area that serves a request, or null if its space has yet to be made.
+  [[nodiscard]] Area* find_area(const Request& request) {
+    Space* space = &spaces_.main();
+    if (request.region == nullptr && request.plain_for == PlainFor::nothing && routes_.empty())
+        [[likely]] {
+      return &space->area(paging_ ? request.backing : Backing::plain, size_class_of(request.size));
+    }
+    space = find_space(request);
+    return space != nullptr ? &area_in(*space, request) : nullptr;
+  }
+  /// Makes the space if need be. Takes the lock itself, and throws `PauseError`.
+  [[nodiscard]] std::pair<std::shared_ptr<Space>, Area*> locate(const Request& request);
+
+  /// Hands out the first `size` bytes of a free block.
+  Receipt take(Block& block, Bytes size, const Request& request) {
+    Area& area = area_of(block);
+    area.take(block, area.space.whole_segments ? block.size : size);
+    return hand_out(block, request.size, request.caller.origin);
+  }
+
+  /// Hands out a block that its heap has just made live.
+  Receipt hand_out(Block& block, Bytes requested, const Origin* origin) {
+    const Area& area = area_of(block);
+    block.requested = requested;
+    live_.insert(block.address, block);
+    area.footprint.used += block.size;
+    area.footprint.peak_used = std::max(area.footprint.peak_used, area.footprint.used);
+    ledger_.count_allocated(block, area.size_class);
+    if (ledger_.history().is_active()) [[unlikely]] {
+      log_allocation(block, origin);
+    }
+    return receipt(block.range());
+  }
+
+  /// Removes a live block from the table, for `retire`. Null if there is none at `address`.
+  [[nodiscard]] Block* extract(Address address) { return live_.extract(address); }
+
+  /// Frees a block. Returns the free block that it has merged into or, if other streams use it, the
+  /// block itself. That is then pending, and the caller must add it to the pending frees.
+  Block& retire(Block& block, const Origin* origin) {
+    ledger_.count_freed(block, area_of(block).size_class);
+    block.epoch = timeline_.now();
+    if (block.attachment || ledger_.history().is_active()) [[unlikely]] {
+      return retire_with_notes(block, origin);
+    }
+    return make_free(block);
+  }
+  void finish_pending(Block& block);
+
+  [[nodiscard]] Receipt receipt(Range block) const {
+    return {block, ledger_.live(), ledger_.held()};
+  }
+
+  /// Notes that another stream uses a live block.
+  void note_use(Block& block, const Use& use);
+  [[nodiscard]] Block* live_block_around(Address address) const;
+
+  void add_held(const Area& area, Bytes size, Place place = Place::device);
+  void remove_held(const Area& area, Bytes size, Place place = Place::device);
+  /// The bytes held that count towards a reservation: those that ordinary tensors can come to use.
+  [[nodiscard]] Bytes reservable_bytes() const;
+
+  void log(Action action, const Block& block, const Origin* origin);
+  void log(Action action, Range range, const Area& area, const Caller& caller);
+
+ private:
+  Block& make_free(Block& block) {
+    Area& area = area_of(block);
+    area.footprint.used -= block.size;
+    ledger_.count_reusable(block, area.size_class);
+    return area.give_back(block);
+  }
+
+  [[nodiscard, gnu::noinline]] Space* find_space(const Request& request, bool make = false);
+  [[nodiscard, gnu::noinline]] Area& area_in(Space& space, const Request& request) const;
+  [[gnu::noinline]] void log_allocation(Block& block, const Origin* origin);
+  [[gnu::noinline]] Block& retire_with_notes(Block& block, const Origin* origin);
+
+  SpinLock mutex_;
+  bool paging_ = false;
+  bool paging_broken_ = false;
+  Ledger& ledger_;
+  const Timeline& timeline_;
+  AddressTable<Block> live_;
+  Routes routes_;
+  Spaces spaces_;
+  Bytes plain_held_ = 0;
+  Transit transit_;
+};
+
+/// How an error names a region or, with no tag, the whole pool.
+[[nodiscard]] std::string subject_of(Tag tag);
+
+/// The free bytes of an area that make up whole pages or whole segments.
+[[nodiscard]] Bytes idle_bytes(const Area& area, const PageTable& pages);
+
+}  // namespace torch_pool

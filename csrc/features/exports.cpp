@@ -1,0 +1,67 @@
+#include "features/exports.h"
+
+namespace torch_pool {
+
+std::optional<Share> Exports::share(Address address) {
+  Arena::Lock lock = arena_.lock();
+  Block* block = arena_.live_block_around(address);
+  if (block == nullptr) return std::nullopt;
+  if (area_of(*block).is_absent()) throw PauseError("cannot share a tensor that is paused");
+  const bool is_plain = area_of(*block).backing == Backing::plain;
+  Share share{
+      0, block->range(), is_plain ? backed_stretch_around(*block) : pages_under(*block), {}};
+  if (is_plain) {
+    lock.unlock();
+    share.segment_token = segments_.export_segment(share.memory.start);
+    lock.lock();
+    block = arena_.live().find(share.block.start);
+    if (block == nullptr) return std::nullopt;
+  } else if (!pages_.driver.traits().can_export_pages) {
+    throw Error(
+        "this GPU cannot share mapped pages between processes; create the tensor inside"
+        " `with torch_pool.plain_memory():`");
+  } else if (std::ranges::count(pages_.table.homes_in(share.memory), Place::host, &Home::place) >
+             0) {
+    throw Error("cannot share a tensor that has spilled; call torch_pool.unspill() first");
+  }
+  BlockNotes& notes = notes_of(*block);
+  if (notes.share == 0) notes.share = ++shares_;
+  share.serial = notes.share;
+  return share;
+}
+
+std::vector<ExportedPage> Exports::pages(Address block, std::uint64_t serial, Bytes offset,
+                                         std::size_t count) {
+  std::vector<Range> homes;
+  Arena::Lock lock = arena_.lock();
+  const Range memory = pages_under(shared_block(block, serial));
+  for (; offset < memory.size && homes.size() < count; offset = homes.back().end() - memory.start) {
+    homes.push_back(pages_.table.home_at(memory.start + offset).range);
+  }
+  lock.unlock();
+  std::vector<ExportedPage> exported;
+  exported.reserve(homes.size());
+  for (const Range& home : homes) {
+    exported.push_back({home.size, pages_.mapper.export_page_at(home.start)});
+  }
+  // Had it been freed meanwhile, those might have been another block's pages.
+  lock.lock();
+  std::ignore = shared_block(block, serial);
+  return exported;
+}
+
+Range Exports::pages_under(const Block& block) const {
+  const Address start = pages_.table.home_at(block.address).range.start;
+  return {start, pages_.table.home_at(block.address + (block.size - 1)).range.end() - start};
+}
+
+const Block& Exports::shared_block(Address address, std::uint64_t serial) const {
+  const Block* block = arena_.live().find(address);
+  if (block == nullptr || !is_shared(*block) || find_notes(*block)->share != serial ||
+      area_of(*block).backing != Backing::paged) {
+    throw Error("the sending process has freed the tensor");
+  }
+  return *block;
+}
+
+}  // namespace torch_pool

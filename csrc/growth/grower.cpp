@@ -1,0 +1,164 @@
+#include "growth/grower.h"
+
+namespace torch_pool {
+namespace {
+
+/// The addresses to reserve at once. A block cannot cross from one range to the next, so the
+/// busiest heap gets a long one. But there may be thousands of graphs and regions, and little room
+/// under `ulimit -v`, so each of those takes a smaller share the more there are.
+Bytes range_size(const Area& area, std::size_t spaces, Bytes capacity, Bytes addresses_left) {
+  const Bytes share = addresses_left / (area.space.is_main() ? 64 : 56 + (4 * spaces));
+  if (area.size_class == SizeClass::small) return std::min(capacity / 16, share);
+  if (area.space.is_main()) return std::min(4 * capacity, addresses_left / 3);
+  // One that has outgrown its ranges at least doubles them.
+  return std::min({capacity, std::max(share, 2 * area.footprint.held), addresses_left / 64});
+}
+
+}  // namespace
+
+bool Grower::grow(Miss& miss, const Steps& steps) {
+  for (miss.device_free.reset();;) {
+    Arena::Lock lock = steps.fill ? arena_.lock() : arena_.lock_present(*miss.space);
+    Decision next = steps.decide();
+    if (const auto* reuse = std::get_if<decision::Reuse>(&next)) {
+      steps.finish(reuse->block, reuse->block->address);
+      return true;
+    }
+    if (auto* plan = std::get_if<BackingPlan>(&next)) {
+      return add_pages(std::move(lock), std::move(*plan), miss, steps);
+    }
+    if (const auto* segment = std::get_if<decision::AddSegment>(&next)) {
+      return add_segment(std::move(lock), segment->size, miss, steps);
+    }
+    lock.unlock();
+    if (std::holds_alternative<decision::AskDevice>(next)) {
+      miss.device_free = pages_.driver.free_memory();
+      continue;
+    }
+    const auto* addresses = std::get_if<decision::AddAddresses>(&next);
+    if (addresses == nullptr || !add_addresses(*miss.area, addresses->size)) return false;
+  }
+}
+
+bool Grower::add_addresses(Area& area, Bytes size) {
+  const DeviceTraits& traits = pages_.driver.traits();
+  const Bytes least = round_up(size, traits.granularity);
+  Arena::Lock lock = arena_.lock();
+  const Bytes left = pages_.budget.addresses_left();
+  Bytes wanted = range_size(area, arena_.spaces().size(), traits.capacity, left);
+  lock.unlock();
+  if (least > left) return false;
+  for (;; wanted /= 2) {
+    wanted = std::max(round_down(wanted, traits.granularity), least);
+    activity_.count(&Activity::address_calls);
+    if (const std::optional<Address> start = pages_.driver.reserve_addresses(wanted)) {
+      lock.lock();
+      pages_.budget.add_addresses(wanted);
+      area.add_hole({*start, wanted});
+      return true;
+    }
+    if (wanted == least) return false;
+  }
+}
+
+bool Grower::add_segment(Arena::Lock lock, Bytes size, const Miss& miss, const Steps& steps) {
+  Grant grant = pages_.budget.coming(size);
+  const std::shared_ptr<SegmentSource> source = miss.space->source;
+  // Nobody may wait for a user's allocator, which may need the GIL or call the pool itself.
+  std::optional<Transit::Ticket> ticket;
+  if (!source) ticket.emplace(arena_.transit());
+  lock.unlock();
+  const std::optional<Address> start =
+      source ? source->allocate(size) : segments_.allocate_segment(size);
+  if (!start) return false;
+  activity_.count(&Activity::segments_allocated);
+  const std::optional<Bytes> device_free = free_after_growth(miss, size);
+
+  const Arena::Lock relocked = arena_.lock();
+  Area& area = *miss.area;
+  grant = {};
+  pages_.budget.note_growth(size, device_free);
+  area.segment_serials[*start] = static_cast<std::int32_t>(++segments_made_ % INT32_MAX);
+  arena_.ledger().stats().segments.add(area.size_class, 1);
+  arena_.add_held(area, size);
+  arena_.log(Action::segment_allocate, {*start, size}, area, miss.caller);
+  steps.finish(&area.add_segment({*start, size}, miss.caller.stream), *start);
+  return true;
+}
+
+bool Grower::add_pages(Arena::Lock lock, BackingPlan plan, const Miss& miss, const Steps& steps) {
+  Transaction transaction(arena_, pages_, std::move(plan));
+  lock.unlock();
+  order_.timeline.order_after(miss.caller.stream, miss.will_wait_for);
+  if (!place(transaction, steps)) return false;
+  const Epoch epoch = commit(transaction, miss, steps);
+  // The holes that moved pages leave behind come free when this fence passes.
+  if (!miss.capturing && !order_.timeline.covers(epoch)) order_.timeline.record(miss.caller.stream);
+  return true;
+}
+
+bool Grower::place(Transaction& transaction, const Steps& steps) {
+  if (!steps.fill) return transaction.place({});
+  bool placed = false;
+  try {
+    placed = transaction.place(steps.fill);
+  } catch (const DriverError&) {
+    steps.wait_for_copies();
+    throw;
+  }
+  steps.wait_for_copies();
+  return placed;
+}
+
+Epoch Grower::commit(Transaction& transaction, const Miss& miss, const Steps& steps) {
+  const BackingPlan& plan = transaction.plan();
+  const std::optional<Bytes> device_free = free_after_growth(miss, plan.created);
+  if (!plan.placements.empty()) paging_has_worked_ = true;
+  activity_.count(&Activity::pages_moved, std::ranges::count_if(plan.placements, [](auto& p) {
+    return p.from.has_value();
+  }));
+
+  const Arena::Lock lock = arena_.lock();
+  pages_.budget.note_growth(plan.created, device_free);
+  const auto [on_device, on_host, epoch] =
+      transaction.commit(plan.first != nullptr ? miss.area : nullptr, miss.caller.origin);
+  if (plan.first == nullptr) {
+    steps.finish(nullptr, {});
+    return epoch;
+  }
+  Area& area = *miss.area;
+  arena_.add_held(area, on_device);
+  arena_.add_held(area, on_host, Place::host);
+  if (arena_.ledger().history().is_active()) {
+    for (const Range& range : stretches_of(plan.placements)) {
+      arena_.log(Action::map, range, area, miss.caller);
+    }
+  }
+  if (plan.moved > 0) planner_.note_move(miss);
+  const Address start = plan.first->address;
+  steps.finish(&area.fuse(*plan.first, plan.end, miss.caller.stream, epoch), start);
+  return epoch;
+}
+
+/// What the device has free, after growth that may have reached into the headroom.
+std::optional<Bytes> Grower::free_after_growth(const Miss& miss, Bytes size) {
+  std::optional<Bytes> free;
+  if (miss.at_limit && size > 0) pages_.driver.attempt([&] { free = pages_.driver.free_memory(); });
+  return free;
+}
+
+bool Grower::find_unreported(Miss& miss, Bytes size) {
+  const Bytes reported = std::max(pages_.driver.free_memory(), miss.proven_free);
+  Arena::Lock lock = arena_.lock();
+  const Bytes wanted = round_up(size, 2 * kMiB) + pages_.budget.kept_for_spilling();
+  if (wanted <= reported || size > pages_.budget.room_under_limit()) return false;
+  const Transit::Ticket ticket(arena_.transit());
+  lock.unlock();
+  // A segment takes one call, which is its own test. Another library may have hooked that call, to
+  // make room for it.
+  if (miss.area->backing == Backing::paged && !pages_.supply.device_gives(wanted)) return false;
+  miss.proven_free = wanted;
+  return true;
+}
+
+}  // namespace torch_pool

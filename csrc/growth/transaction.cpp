@@ -1,0 +1,102 @@
+#include "growth/transaction.h"
+
+namespace torch_pool {
+namespace {
+
+/// Small enough that copies into the first pages overlap the calls that make the later ones.
+constexpr Bytes kBatchSize = 64 * kMiB;
+
+}  // namespace
+
+Transaction::Transaction(Arena& arena, PageStore& pages, BackingPlan plan)
+    : arena_(arena),
+      pages_(pages),
+      ticket_(arena.transit()),
+      plan_(std::move(plan)),
+      on_device_(pages.budget.coming(plan_.created)),
+      on_host_(pages.budget.coming(plan_.created_on_host, Place::host)) {
+  placed_.reserve(plan_.placements.size());
+  for (const Placement& placement : plan_.placements) {
+    placed_.push_back(placement.from ? &pages_.table.page_at(*placement.from) : nullptr);
+  }
+  for (Donation& donation : plan_.donations) {
+    donation.block = &donation.block->heap->withdraw(*donation.block, donation.pages);
+  }
+  if (plan_.first != nullptr) run_ = plan_.first->heap->withdraw_run(*plan_.first, plan_.end);
+}
+
+// The new mappings of pages that were to move stay behind as stale ones, so undoing needs no call
+// that could fail in its turn.
+// NOLINTNEXTLINE(bugprone-exception-escape): only if the host has no memory left.
+Transaction::~Transaction() {
+  if (!committed_) {
+    const Arena::Lock lock = arena_.lock();
+    for (const Donation& donation : plan_.donations) donation.block->heap->restore(*donation.block);
+    for (Block* block : run_) block->heap->restore(*block);
+    pages_.supply.retire(std::move(fresh_), displaced_);
+  }
+  if (!displaced_.empty()) pages_.supply.release(std::move(displaced_));
+}
+
+bool Transaction::place(const std::function<void(Range)>& on_placed) {
+  const std::span placements(plan_.placements);
+  for (std::size_t first = 0, end = 0; first < placements.size(); first = end) {
+    for (Bytes size = 0; end < placements.size() && (!on_placed || size < kBatchSize); ++end) {
+      size += placements[end].to.size;
+    }
+    if (!place_batch(first, end)) return false;
+    if (!on_placed) continue;
+    for (const Range& range : stretches_of(placements.subspan(first, end - first)))
+      on_placed(range);
+  }
+  return true;
+}
+
+bool Transaction::place_batch(std::size_t first, std::size_t end) {
+  const std::span placements(plan_.placements);
+  try {
+    for (std::size_t at = first; at < end; ++at) {
+      if (placed_[at] != nullptr) continue;
+      std::unique_ptr<Page> page =
+          pages_.supply.create(placements[at].to.size, placements[at].place);
+      if (!page) return false;
+      placed_[at] = fresh_.emplace_back(std::move(page)).get();
+    }
+    for (std::size_t at = first; at < end; ++at) {
+      pages_.mapper.map(placements[at].to.start, *placed_[at]);
+    }
+    for (const Range& range : stretches_of(placements.subspan(first, end - first))) {
+      pages_.mapper.grant_access(range);
+    }
+  } catch (const DriverError& error) {
+    // Mapping needs device memory too, for page tables.
+    if (error.cause() == DriverError::Cause::out_of_memory) return false;
+    throw;
+  }
+  return true;
+}
+
+Transaction::Gain Transaction::commit(const Area* target, const Origin* origin) {
+  committed_ = true;
+  on_device_ = {};
+  on_host_ = {};
+  auto next_fresh = fresh_.begin();
+  for (const auto& [to, from, place] : plan_.placements) {
+    pages_.supply.retire(pages_.table.take(to), displaced_);
+    pages_.table.put(to.start,
+                     std::move(from ? pages_.table.take({*from, 1}).front() : *next_fresh++));
+  }
+  Gain gain{plan_.created, plan_.created_on_host};
+  for (const auto& [block, pages, place] : plan_.donations) {
+    Area& donor = area_of(*block);
+    gain.epoch = std::max(gain.epoch, block->epoch);
+    arena_.log(Action::unmap, pages, donor, {stream_of(*block), origin});
+    donor.hollow(*block);
+    if (&donor == target) continue;
+    arena_.remove_held(donor, pages.size, place);
+    (place == Place::device ? gain.on_device : gain.on_host) += pages.size;
+  }
+  return gain;
+}
+
+}  // namespace torch_pool

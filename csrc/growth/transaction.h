@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+
+#include "arena/arena.h"
+#include "growth/backing_plan.h"
+#include "pages/page_store.h"
+
+namespace torch_pool {
+
+/// Carries out one plan: all of it, or none.
+///
+/// Note [Transactions]. It is made under the pool's lock, and sets aside the addresses, the idle
+/// pages and the part of the budget that the plan needs. `place` then calls the driver without the
+/// lock, while other threads go on around what was set aside. `commit` needs the lock again, and
+/// cannot fail. If it never comes, the destructor puts everything back.
+class Transaction {
+ public:
+  /// What a commit adds to the space that the plan was for.
+  struct Gain {
+    Bytes on_device = 0;
+    Bytes on_host = 0;
+    Epoch epoch = 0;  ///< The pages that moved are idle after this one.
+  };
+
+  Transaction(Arena& arena, PageStore& pages, BackingPlan plan);
+  Transaction(const Transaction&) = delete;
+  Transaction& operator=(const Transaction&) = delete;
+  /// The lock must not be held.
+  ~Transaction();
+
+  [[nodiscard]] const BackingPlan& plan() const { return plan_; }
+
+  /// False if the device is full. If `on_placed` is given, the work is done in batches, and it
+  /// hears of each range as soon as that can be used.
+  [[nodiscard]] bool place(const std::function<void(Range)>& on_placed);
+
+  /// Pages that move within `target` are no gain to it.
+  Gain commit(const Area* target, const Origin* origin);
+
+ private:
+  [[nodiscard]] bool place_batch(std::size_t first, std::size_t end);
+
+  Arena& arena_;
+  PageStore& pages_;
+  Transit::Ticket ticket_;
+  BackingPlan plan_;
+  Grant on_device_;
+  Grant on_host_;
+  std::vector<Block*> run_;
+  std::vector<Page*> placed_;  ///< For each placement. Null until a new page has been created.
+  Pages fresh_;
+  PageSupply::Batch displaced_;
+  bool committed_ = false;
+};
+
+}  // namespace torch_pool

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+
+#include "base/spin_lock.h"
+
+namespace torch_pool {
+
+/// What the pool has asked of the driver, and how often it had to wait or give up.
+struct Activity {
+  std::uint64_t pages_created = 0;
+  std::uint64_t pages_mapped = 0;
+  std::uint64_t pages_unmapped = 0;
+  std::uint64_t pages_released = 0;
+  std::uint64_t pages_moved = 0;
+  std::uint64_t access_grants = 0;
+  std::uint64_t address_calls = 0;
+  std::uint64_t segments_allocated = 0;
+  std::uint64_t segments_freed = 0;
+  std::uint64_t fences = 0;
+  std::uint64_t stream_waits = 0;
+  std::uint64_t host_waits = 0;
+  std::uint64_t trims = 0;
+  std::uint64_t retries = 0;  ///< Requests that had to wait for the device and empty the cache.
+  std::uint64_t failures = 0;
+
+  /// Calls that get, map or give back memory or addresses, and fences.
+  [[nodiscard]] std::uint64_t driver_calls() const {
+    return pages_created + pages_mapped + pages_unmapped + pages_released + access_grants +
+           address_calls + segments_allocated + segments_freed + fences;
+  }
+};
+
+/// Counts a pool's activity. Safe from any thread, because driver calls run without the pool's
+/// lock.
+class ActivityLog {
+ public:
+  void count(std::uint64_t Activity::* what, std::uint64_t times = 1) {
+    const std::scoped_lock lock(mutex_);
+    activity_.*what += times;
+  }
+  [[nodiscard]] Activity read() const {
+    const std::scoped_lock lock(mutex_);
+    return activity_;
+  }
+  void reset() {
+    const std::scoped_lock lock(mutex_);
+    activity_ = {};
+  }
+
+ private:
+  mutable SpinLock mutex_;
+  Activity activity_;
+};
+
+}  // namespace torch_pool

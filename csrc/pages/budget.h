@@ -1,0 +1,113 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "base/settings.h"
+#include "driver/memory_calls.h"
+#include "ledger/stats.h"
+
+namespace torch_pool {
+
+/// Bytes that count against the limits while they are on their way into the pool or out of it.
+/// They stop counting when it is destroyed, which needs no lock.
+class Grant {
+ public:
+  Grant() = default;
+  Grant(std::atomic<Bytes>& total, Bytes size) : total_(&total), size_(size) { total += size; }
+  Grant(Grant&& other) noexcept
+      : total_(std::exchange(other.total_, nullptr)), size_(other.size_) {}
+  Grant& operator=(Grant&& other) noexcept {
+    std::swap(total_, other.total_);
+    std::swap(size_, other.size_);
+    return *this;
+  }
+  ~Grant() {
+    if (total_ != nullptr) *total_ -= size_;
+  }
+
+ private:
+  std::atomic<Bytes>* total_ = nullptr;
+  Bytes size_ = 0;
+};
+
+/// The arithmetic of the budget, reservations, headroom and the spill limit. It makes no driver
+/// call: `device_free` is what the caller has heard from the device. Not thread-safe.
+class Budget {
+ public:
+  /// `stats` says what the pool holds.
+  Budget(const DeviceTraits& traits, const Stats& stats) : traits_(traits), stats_(stats) {}
+
+  void apply(const Settings& settings);
+  [[nodiscard]] Bytes limit() const { return limit_; }
+  [[nodiscard]] Bytes headroom() const { return headroom_; }
+  [[nodiscard]] Bytes spill_limit() const { return spill_limit_; }
+  /// While requests can spill, a little of the device stays free for the host pages' page tables.
+  void set_spilling(bool spilling) { spilling_ = spilling; }
+  [[nodiscard]] Bytes kept_for_spilling() const;
+
+  /// For memory that is being created. Safe from any thread.
+  [[nodiscard]] Grant coming(Bytes size, Place place = Place::device);
+  /// For memory that the pool no longer counts as held, and has yet to give back. Safe from any
+  /// thread.
+  [[nodiscard]] Grant leaving(Bytes size, Place place = Place::device);
+  [[nodiscard]] Bytes leaving_bytes() const { return device_.leaving; }
+
+  // The bytes that may be created.
+
+  [[nodiscard]] Bytes room_under_limit() const;
+  [[nodiscard]] Bytes room_on_host() const;
+  /// With the headroom.
+  [[nodiscard]] Bytes room_at_limit(Bytes device_free) const;
+  /// Without the headroom. It also renews the credit.
+  [[nodiscard]] Bytes usual_room(Bytes device_free);
+  /// The same without asking the device, or nothing if the credit does not cover `wanted`.
+  [[nodiscard]] std::optional<Bytes> room_on_credit(Bytes wanted) const;
+
+  /// The headroom that tensors have borrowed.
+  [[nodiscard]] Bytes owed() const { return owed_; }
+  /// `device_free` is given for growth that may have reached into the headroom.
+  void note_growth(Bytes size, std::optional<Bytes> device_free);
+  void note_release(Bytes size) { owed_ = surplus(owed_, size); }
+
+  // Reservations are a floor on the bytes held. A paused space takes its part of the floor along.
+
+  [[nodiscard]] Bytes reserved() const { return reserved_; }
+  [[nodiscard]] Bytes floor() const { return reserved_ - lent_in_all_; }
+  void reserve(Bytes size) { reserved_ += size; }
+  void unreserve(Bytes size);
+  /// Lowers the floor by up to `size`, until `take_back` names the same borrower.
+  void lend(const void* borrower, Bytes size);
+  [[nodiscard]] Bytes lent_to(const void* borrower) const;
+  void take_back(const void* borrower);
+
+  [[nodiscard]] Bytes addresses() const { return addresses_; }
+  [[nodiscard]] Bytes addresses_left() const;
+  void add_addresses(Bytes size) { addresses_ += size; }
+  void remove_addresses(Bytes size) { addresses_ -= size; }
+
+ private:
+  struct InTransit {
+    std::atomic<Bytes> coming{0};
+    std::atomic<Bytes> leaving{0};
+  };
+
+  const DeviceTraits traits_;
+  const Stats& stats_;
+  Bytes owed_ = 0;
+  Bytes limit_ = kUnlimited;
+  Bytes headroom_ = 0;
+  Bytes spill_limit_ = 0;
+  bool spilling_ = false;
+  Bytes credit_ = 0;  ///< May be created without asking the device how much is free.
+  Bytes reserved_ = 0;
+  Bytes lent_in_all_ = 0;
+  std::map<const void*, Bytes> lent_;
+  Bytes addresses_ = 0;
+  InTransit device_;
+  InTransit host_;
+};
+
+}  // namespace torch_pool

@@ -1,0 +1,82 @@
+#include "pages/mapper.h"
+
+namespace torch_pool {
+
+void Mapper::map(Address start, Page& page) {
+  const std::scoped_lock lock(mutex_);
+  unmap_overlapping({start, page.size});
+  driver_.map({start, page.size}, page.handle);
+  activity_.count(&Activity::pages_mapped);
+  mappings_.emplace(start, &page);
+  page.mappings.push_back(start);
+  mapped_bytes_ += page.size;
+}
+
+void Mapper::grant_access(Range range) {
+  driver_.grant_access(range, copy_under(mutex_, devices_));
+  activity_.count(&Activity::access_grants);
+}
+
+void Mapper::unmap(Range range) {
+  const std::scoped_lock lock(mutex_);
+  unmap_overlapping(range);
+}
+
+void Mapper::unmap_everywhere(Page& page) {
+  const std::scoped_lock lock(mutex_);
+  while (!page.mappings.empty()) unmap_one(page.mappings.back(), page);
+}
+
+void Mapper::add_peer(int device) {
+  const std::scoped_lock lock(mutex_);
+  if (std::ranges::count(devices_, device) > 0) return;
+  for (const auto& [start, size] : guests_) driver_.grant_access({start, size}, {&device, 1});
+  for (const auto& [start, page] : mappings_) {
+    driver_.grant_access({start, page->size}, {&device, 1});
+    activity_.count(&Activity::access_grants);
+  }
+  devices_.push_back(device);
+}
+
+void Mapper::add_guest(Range range) {
+  const std::scoped_lock lock(mutex_);
+  driver_.grant_access(range, devices_);
+  guests_.emplace(range.start, range.size);
+}
+
+void Mapper::remove_guest(Range range) {
+  const std::scoped_lock lock(mutex_);
+  guests_.erase(range.start);
+}
+
+Descriptor Mapper::export_page_at(Address start) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = mappings_.find(start);
+  if (found == mappings_.end()) throw Error("the sending process has freed the tensor");
+  return driver_.export_page(found->second->handle);
+}
+
+const Page* Mapper::page_at(Address start) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = mappings_.find(start);
+  return found != mappings_.end() ? found->second : nullptr;
+}
+
+void Mapper::unmap_overlapping(Range range) {
+  auto at = mappings_.lower_bound(range.start);
+  if (at != mappings_.begin()) --at;
+  while (at != mappings_.end() && at->first < range.end()) {
+    const auto [start, page] = *at++;
+    if (range.overlaps({start, page->size})) unmap_one(start, *page);
+  }
+}
+
+void Mapper::unmap_one(Address start, Page& page) {
+  driver_.unmap({start, page.size});
+  activity_.count(&Activity::pages_unmapped);
+  mappings_.erase(start);
+  std::erase(page.mappings, start);
+  mapped_bytes_ -= page.size;
+}
+
+}  // namespace torch_pool

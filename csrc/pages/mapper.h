@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <mutex>
+
+#include "ledger/activity.h"
+#include "pages/page.h"
+
+namespace torch_pool {
+
+/// Maps and unmaps pages, and knows every mapping. Safe from any thread.
+///
+/// Note [Stale mappings]. When a page moves, its old mapping stays, because queued kernels may
+/// still use that address and unmapping does not wait for them. Callers see to it that a range is
+/// idle before they ask for anything that unmaps it.
+class Mapper {
+ public:
+  Mapper(PageCalls& driver, ActivityLog& activity)
+      : driver_(driver), activity_(activity), devices_{driver.traits().ordinal} {}
+
+  /// Maps `page` at `start`, in place of whatever is mapped there. No device may use it until
+  /// `grant_access`.
+  void map(Address start, Page& page);
+  /// Lets this device and its peers use adjoining mappings.
+  void grant_access(Range range);
+  /// Removes each mapping that overlaps `range`.
+  void unmap(Range range);
+  void unmap_everywhere(Page& page);
+
+  /// Lets another device use every mapping, now and later.
+  void add_peer(int device);
+  /// Gives the same access to another process's pages, which the caller has mapped.
+  void add_guest(Range range);
+  void remove_guest(Range range);
+
+  /// Throws `Error` unless a page is mapped at `start`.
+  [[nodiscard]] Descriptor export_page_at(Address start);
+  /// Null unless a page is mapped at `start`.
+  [[nodiscard]] const Page* page_at(Address start);
+  /// A page counts once for each of its mappings. Never waits.
+  [[nodiscard]] Bytes mapped_bytes() const { return mapped_bytes_; }
+
+ private:
+  void unmap_overlapping(Range range);
+  void unmap_one(Address start, Page& page);
+
+  PageCalls& driver_;
+  ActivityLog& activity_;
+  std::atomic<Bytes> mapped_bytes_{0};
+  /// Held across the calls that map and unmap, which the driver runs one at a time anyway. Neither
+  /// a hit, a free nor the statistics wait for it.
+  std::mutex mutex_;
+  std::map<Address, Page*> mappings_;
+  std::map<Address, Bytes> guests_;
+  std::vector<int> devices_;
+};
+
+}  // namespace torch_pool

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "pages/page_supply.h"
+#include "pages/page_table.h"
+
+namespace torch_pool {
+
+/// A pool's physical memory. `budget` and `table` need the pool's lock, and the others must be used
+/// without it.
+struct PageStore {
+  PageStore(PageCalls& driver, const Stats& stats, ActivityLog& activity)
+      : driver(driver),
+        budget(driver.traits(), stats),
+        mapper(driver, activity),
+        supply(driver, mapper, budget, activity) {}
+
+  /// The mappings at which no block uses its page. See Note [Stale mappings].
+  [[nodiscard]] Bytes stale_bytes() const { return surplus(mapper.mapped_bytes(), table.bytes()); }
+
+  PageCalls& driver;
+  Budget budget;
+  PageTable table;
+  Mapper mapper;
+  PageSupply supply;
+};
+
+}  // namespace torch_pool

@@ -1,0 +1,59 @@
+#include "pages/page_table.h"
+
+namespace torch_pool {
+
+void PageTable::put(Address home, std::unique_ptr<Page> page) {
+  bytes_ += page->size;
+  TP_CHECK(homes_.emplace(home, std::move(page)).second, "two pages have one home");
+}
+
+Pages PageTable::take(Range range) {
+  Pages taken;
+  for (auto at = homes_.lower_bound(range.start); at != homes_.end() && at->first < range.end();
+       at = homes_.erase(at)) {
+    bytes_ -= at->second->size;
+    taken.push_back(std::move(at->second));
+  }
+  return taken;
+}
+
+Home PageTable::home_at(Address address) const {
+  const auto above = homes_.upper_bound(address);
+  TP_CHECK(above != homes_.begin(), "the address has no page");
+  const auto& [start, page] = *std::prev(above);
+  TP_CHECK(address < start + page->size, "the address has no page");
+  return {{start, page->size}, page->place};
+}
+
+std::vector<Home> PageTable::homes_in(Range range) const {
+  std::vector<Home> found;
+  for (auto at = homes_.lower_bound(range.start);
+       at != homes_.end() && at->first + at->second->size <= range.end(); ++at) {
+    found.push_back({{at->first, at->second->size}, at->second->place});
+  }
+  return found;
+}
+
+Range PageTable::whole_pages_in(Range range) const {
+  const Range first = home_at(range.start).range;
+  const Range last = home_at(range.start + (range.size - 1)).range;
+  const Address start = first.start == range.start ? range.start : first.end();
+  const Address end = last.end() == range.end() ? range.end() : last.start;
+  return {start, end > start ? end - start : 0};
+}
+
+void PageTable::check_invariants(std::span<const Range> backed, Bytes on_host) const {
+  std::size_t homes = 0;
+  for (const Range& range : backed) {
+    Address cursor = range.start;
+    for (; cursor < range.end(); cursor = home_at(cursor).range.end(), ++homes) {
+      TP_CHECK(homes_.contains(cursor), "backed addresses do not start with a page");
+    }
+    TP_CHECK(cursor == range.end(), "a page sticks out into a hole");
+  }
+  TP_CHECK(homes == homes_.size(), "a page is lost or counted twice");
+  for (const auto& [home, page] : homes_) on_host -= page->place == Place::host ? page->size : 0;
+  TP_CHECK(on_host == 0, "host bytes drifted");
+}
+
+}  // namespace torch_pool

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "pool/out_of_memory.h"
+
+namespace torch_pool {
+
+/// Tries to make room. True if the request is worth trying again.
+using Remedy = std::function<bool(const Shortage&)>;
+
+/// Foreign code. It runs without the pool's lock, and may call the pool.
+struct Hooks {
+  std::function<void(const std::string&)> warn = [](const std::string&) {};
+  /// Frees the blocks that other processes have let go of.
+  std::function<void()> collect_shared{};
+  /// Runs on the first miss after `prepare_on_next_miss`, and on later ones until it succeeds.
+  std::function<void()> prepare{};
+  /// Called when a request cannot be met. Its result is asked for remedies until it says no.
+  std::function<Remedy()> recover{};
+  std::function<void(const Shortage&)> failed{};
+  /// Asks for `repay_headroom` and `tidy_spill` to be called soon. It must not throw.
+  std::function<void()> wants_tidying = [] {};
+};
+
+}  // namespace torch_pool

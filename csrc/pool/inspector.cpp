@@ -1,0 +1,128 @@
+#include "pool/inspector.h"
+
+namespace torch_pool {
+
+Stats Inspector::stats() {
+  const Arena::Lock lock = arena_.lock();
+  sample_splits();
+  Stats stats = arena_.ledger().stats();
+  stats.stash_bytes = pauser_.buffer_bytes();
+  stats.activity = activity_.read();
+  stats.ignored_driver_errors = pages_.driver.ignored_errors();
+  return stats;
+}
+
+void Inspector::sample() {
+  const Arena::Lock lock = arena_.lock();
+  sample_stranded();
+  spiller_.sample();
+}
+
+void Inspector::sample_stranded() {
+  if (!arena_.transit().is_idle()) return;  // Pages in transit would count.
+  Bytes stranded = 0;
+  for (const Space& space : arena_.spaces().all()) {
+    if (!space.is_present()) continue;
+    stranded += space.free_bytes();
+    for (const Area* area : space.areas()) stranded -= idle_bytes(*area, pages_.table);
+  }
+  arena_.ledger().stats().stranded_bytes.set(stranded);
+}
+
+void Inspector::sample_splits() {
+  std::array<Bytes, 2> blocks{};
+  std::array<Bytes, 2> bytes{};
+  for (const Space& space : arena_.spaces().all()) {
+    if (space.plain.held == 0) continue;
+    for (const Area* area : space.areas(Backing::plain)) {
+      for (const Block* block : area->free_blocks()) {
+        if (block->fills_its_range()) continue;
+        ++blocks.at(static_cast<std::size_t>(area->size_class));
+        bytes.at(static_cast<std::size_t>(area->size_class)) += block->size;
+      }
+    }
+  }
+  arena_.ledger().stats().split_blocks.set(blocks[0], blocks[1]);
+  arena_.ledger().stats().split_bytes.set(bytes[0], bytes[1]);
+}
+
+Account Inspector::account() {
+  Account account{pages_.driver.traits().ordinal, pages_.driver.traits().capacity};
+  pages_.driver.attempt([&] { account.device_free = pages_.driver.free_memory(); });
+  const Arena::Lock lock = arena_.lock();
+  const Ledger& ledger = arena_.ledger();
+  account.limit = pages_.budget.limit();
+  account.reserved = pages_.budget.reserved();
+  account.headroom = pages_.budget.headroom();
+  account.held = ledger.held();
+  account.live = ledger.live();
+  account.pending = ledger.stats().pending_bytes.current;
+  account.on_host = ledger.on_host();
+  account.paused = ledger.stats().paused_bytes.current;
+  for (const Space& space : arena_.spaces().all()) {
+    if (!space.can_give()) account.private_free += space.free_bytes();
+  }
+  return account;
+}
+
+Shortage Inspector::shortage(Bytes requested, Purpose purpose) {
+  Shortage shortage{account(), requested, purpose};
+  const Arena::Lock lock = arena_.lock();
+  shortage.lacks_addresses =
+      requested <= shortage.capacity && pages_.budget.addresses_left() < 2 * requested;
+  shortage.capturing = order_.captures.any();
+  return shortage;
+}
+
+void Inspector::add_details(Shortage& shortage) {
+  pages_.driver.attempt([&] { shortage.in_process = pages_.driver.process_memory(); });
+  const Arena::Lock lock = arena_.lock();
+  for (const Area* area : arena_.spaces().giving_areas(std::nullopt)) {
+    shortage.idle += idle_bytes(*area, pages_.table);
+  }
+  arena_.live().for_each([&](Address /*start*/, const Block& block) {
+    Bytes size = block.size;
+    for (Bytes& larger : shortage.largest) {
+      if (size > larger) std::swap(size, larger);
+    }
+  });
+}
+
+Bytes Inspector::largest_request(Stream stream) {
+  const Bytes device_free = pages_.driver.free_memory();
+  const Arena::Lock lock = arena_.lock();
+  const Budget& budget = pages_.budget;
+  const bool paging = arena_.is_paging();
+  const Reach reach{stream, order_.timeline.passed(), order_.timeline.passed()};
+  Bytes largest = 0;
+  Bytes with_moves =
+      round_down(std::min(budget.room_under_limit(), surplus(device_free, budget.headroom())),
+                 pages_.driver.traits().granularity);
+  for (const Area* area : arena_.spaces().main().areas(paging ? Backing::paged : Backing::plain)) {
+    if (area->is_absent()) continue;
+    for (const Block* block : area->free_blocks(kLargestSmallRequest + 1)) {
+      if (!reach.can_take(*block)) continue;
+      if (area->size_class == SizeClass::large) largest = std::max(largest, block->size);
+      if (paging) with_moves += pages_.table.whole_pages_in(block->range()).size;
+    }
+  }
+  return std::max(largest, with_moves);
+}
+
+Snapshot Inspector::snapshot(const PoolId& only, bool with_history) {
+  const Arena::Lock lock = arena_.lock();
+  Snapshot snapshot;
+  for (const Space& space : arena_.spaces().all()) {
+    if (only == kMainPool || only == space.id) append_segments(space, snapshot.segments);
+  }
+  std::ranges::sort(snapshot.segments, {}, [](const SegmentView& s) { return s.range.start; });
+  Ledger& ledger = arena_.ledger();
+  if (with_history && ledger.history().is_active()) {
+    snapshot.history = ledger.history().records();
+    ledger.record(
+        {Action::snapshot, {Address{}, ledger.stats().active_bytes.all.current}, Stream{}, only});
+  }
+  return snapshot;
+}
+
+}  // namespace torch_pool

@@ -1,0 +1,218 @@
+#include "pool/supplier.h"
+
+namespace torch_pool {
+namespace {
+
+/// How often an attempt is made again because other threads had memory in transit meanwhile.
+constexpr int kMostRaces = 4;
+
+/// Notes a stream as an owner both before and after it is given memory, since a trim in between may
+/// forget it.
+class Owner {
+ public:
+  Owner(DeviceStreams& streams, Stream stream) : streams_(streams), stream_(stream) {
+    streams_.note(stream_);
+  }
+  Owner(const Owner&) = delete;
+  Owner& operator=(const Owner&) = delete;
+  ~Owner() { streams_.note(stream_); }
+
+ private:
+  DeviceStreams& streams_;
+  Stream stream_;
+};
+
+}  // namespace
+
+/// Turns to plain segments if virtual memory is missing, or fails before it has ever worked.
+template <typename Attempt>
+auto Supplier::with_fallback(Miss& miss, const Attempt& attempt) {
+  if (miss.area->backing == Backing::paged && !parts_.pages.driver.traits().has_virtual_memory) {
+    fall_back_to_plain(miss, "the device does not support it");
+  }
+  try {
+    return attempt();
+  } catch (const DriverError& error) {
+    const bool unsupported = error.cause() == DriverError::Cause::unsupported;
+    if (miss.area->backing == Backing::plain ||
+        (parts_.grower.paging_has_worked() && !unsupported)) {
+      throw;
+    }
+    fall_back_to_plain(miss, error.what());
+    return attempt();
+  }
+}
+
+void Supplier::fall_back_to_plain(Miss& miss, const std::string& reason) {
+  Arena::Lock lock = parts_.arena.lock();
+  miss.area = &miss.space->area(Backing::plain, miss.area->size_class);
+  if (!parts_.arena.break_paging()) return;
+  lock.unlock();
+  hooks_.warn("torch_pool cannot use virtual memory management on GPU " +
+              std::to_string(parts_.pages.driver.traits().ordinal) + " (" + reason +
+              "). It falls back to plain cudaMalloc segments, which fragment more. Run"
+              " `torch-pool doctor` for advice.");
+}
+
+/// Memory that another thread has set aside is invisible to an attempt, so a failure counts only
+/// once there was none.
+template <typename Attempt>
+auto Supplier::despite_other_threads(const Attempt& attempt) {
+  Transit& transit = parts_.arena.transit();
+  for (int races = 0;; ++races) {
+    const Transit::Moment start = transit.now();
+    auto result = attempt();
+    if (result || races == kMostRaces || !transit.wait_for_others_since(start)) return result;
+  }
+}
+
+Receipt Supplier::allocate(const Request& request) {
+  const DeviceTraits& traits = parts_.pages.driver.traits();
+  if (request.size > traits.address_budget) fail(request.size, request.caller);
+  auto [space, area] = parts_.arena.locate(request);
+  Miss miss{std::move(space), area, block_size(request.size), request.caller};
+  Arena::Lock lock = parts_.arena.lock();
+  const Bytes spill_limit = parts_.pages.budget.spill_limit();
+  lock.unlock();
+  // A user's allocator may have more than the device does, such as managed memory.
+  if (miss.size > traits.capacity + spill_limit && !miss.space->source)
+    fail(miss.size, miss.caller);
+
+  before_miss();
+  const Owner owner(*parts_.order.streams, miss.caller.stream);
+  miss.capturing = parts_.order.driver.is_capturing(miss.caller.stream);
+  if (const std::optional<Receipt> receipt = serve(miss, request)) return *receipt;
+  lock.lock();
+  const bool may_spill = parts_.spiller.may_spill(miss);
+  lock.unlock();
+  fail(miss.size, miss.caller, may_spill ? spill_limit : 0);
+}
+
+void Supplier::before_miss() {
+  collect_shared();
+  if (wants_preparing_) {
+    hooks_.prepare();
+    wants_preparing_ = false;
+  }
+  parts_.spiller.probe();
+  Arena::Lock lock = parts_.arena.lock();
+  const std::optional<std::string> complaint = parts_.arena.ledger().take_complaint();
+  lock.unlock();
+  if (complaint)
+    hooks_.warn("An observer of torch_pool's allocations failed, and was ignored: " + *complaint);
+}
+
+void Supplier::collect_shared() const {
+  if (parts_.exports.any() && hooks_.collect_shared) hooks_.collect_shared();
+}
+
+std::optional<Receipt> Supplier::serve(Miss& miss, const Request& request) {
+  const auto is_spilling = [&] {
+    const Arena::Lock lock = parts_.arena.lock();
+    return parts_.arena.ledger().on_host() > 0;
+  };
+  const auto own_remedies = [&] {
+    return with_fallback(miss, [&] { return try_ladder(miss, request); });
+  };
+  const auto spill = [&] { return parts_.spiller.serve(miss, request); };
+  Remedy remedy;
+  do {
+    if (auto receipt = despite_other_threads(own_remedies)) return receipt;
+    // Host pages are already in use, so the user's hooks ran and did not free enough. Do not run
+    // them again for each later request; spill at once.
+    if (auto receipt = is_spilling() ? spill() : std::nullopt) return receipt;
+  } while (recover(remedy, miss.size, Purpose::allocate));
+  return despite_other_threads(spill);
+}
+
+std::optional<Receipt> Supplier::try_ladder(Miss& miss, const Request& request) {
+  if (auto receipt = parts_.ladder.catch_up(miss, request)) return receipt;
+  Arena::Lock lock = parts_.arena.lock();
+  // The stranded bytes matter most at the peak, and cost too much to follow all the time.
+  const Tally& held = parts_.arena.ledger().stats().held_bytes.all;
+  if (held.current == held.peak) parts_.inspector.sample_stranded();
+  lock.unlock();
+  return parts_.ladder.climb(miss, request);
+}
+
+void Supplier::reserve(Bytes size, const Caller& caller) {
+  if (!despite_other_threads([&] { return try_reserve(size, caller); })) {
+    throw error_for(size, Purpose::reserve);
+  }
+}
+
+/// Adds what the floor lacks as one free block.
+bool Supplier::try_reserve(Bytes size, const Caller& caller) {
+  Arena& arena = parts_.arena;
+  Budget& budget = parts_.pages.budget;
+  const DeviceTraits& traits = parts_.pages.driver.traits();
+  const Caller owner{parts_.order.lasting_or_default(caller.stream), caller.origin};
+  const auto is_allowed = [&] {
+    return size <= surplus(std::min(budget.limit(), traits.capacity), budget.reserved());
+  };
+  const auto missing = [&] { return surplus(budget.floor() + size, arena.reservable_bytes()); };
+  // Other threads may release pages, and a fallback to plain segments changes what counts.
+  for (;;) {
+    Arena::Lock lock = arena.lock();
+    if (!is_allowed()) return false;
+    if (missing() == 0) {
+      budget.reserve(size);
+      return true;
+    }
+    Space& main = arena.spaces().main();
+    Area& area = main.area(arena.is_paging() ? Backing::paged : Backing::plain, SizeClass::large);
+    Miss miss{main.shared_from_this(), &area, round_up(missing(), traits.granularity), owner, true};
+    lock.unlock();
+    bool reserved = false;
+    const Grower::Steps steps{[&] { return parts_.planner.for_reservation(miss); },
+                              [&](Block* /*block*/, Address /*start*/) {
+                                reserved = is_allowed() && missing() == 0;
+                                if (reserved) budget.reserve(size);
+                              }};
+    const auto grow = [&] {
+      return parts_.grower.grow(miss, steps) ||
+             (parts_.grower.find_unreported(miss, miss.size) && parts_.grower.grow(miss, steps));
+    };
+    if (!with_fallback(miss, grow) || reserved) return reserved;
+  }
+}
+
+Bytes Supplier::resume(Tag tag, const Caller& caller) {
+  collect_shared();
+  Pauser::Attempt attempt;
+  const auto own_remedies = [&] {
+    attempt = parts_.pauser.try_resume(tag, caller);
+    return attempt.resumed;
+  };
+  Remedy remedy;
+  do {
+    if (despite_other_threads(own_remedies)) return attempt.needed;
+  } while (recover(remedy, attempt.needed, Purpose::resume));
+  throw error_for(attempt.needed, Purpose::resume);
+}
+
+bool Supplier::recover(Remedy& remedy, Bytes size, Purpose purpose) const {
+  if (!hooks_.recover) return false;
+  if (!remedy) remedy = hooks_.recover();
+  return remedy(parts_.inspector.shortage(size, purpose));
+}
+
+OutOfMemory Supplier::error_for(Bytes size, Purpose purpose, Bytes spill_limit) const {
+  Shortage shortage = parts_.inspector.shortage(size, purpose);
+  shortage.spill_limit = spill_limit;
+  parts_.inspector.add_details(shortage);
+  return OutOfMemory(shortage);
+}
+
+void Supplier::fail(Bytes size, const Caller& caller, Bytes spill_limit) {
+  const OutOfMemory error = error_for(size, Purpose::allocate, spill_limit);
+  if (hooks_.failed) hooks_.failed(error.shortage());
+  parts_.activity.count(&Activity::failures);
+  const Arena::Lock lock = parts_.arena.lock();
+  parts_.planner.forget_loops();  // The request counted towards a peak that never came.
+  parts_.arena.log(Action::out_of_memory, {Address{error.shortage().device_free}, size},
+                   parts_.arena.spaces().main().area(Backing::paged, size_class_of(size)), caller);
+  throw OutOfMemory(error);
+}
+
+}  // namespace torch_pool

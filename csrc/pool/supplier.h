@@ -1,0 +1,62 @@
+#pragma once
+
+#include "features/exports.h"
+#include "pool/hooks.h"
+#include "pool/inspector.h"
+#include "pool/miss_ladder.h"
+
+namespace torch_pool {
+
+/// Sees a need for memory through to its end: an allocation that missed, a reservation or a resume.
+/// Safe from any thread, without the pool's lock.
+///
+/// The pool's own remedies come first, then the user's hooks and policy, then spilling, and last
+/// the error. It is the only part that runs the hooks.
+class Supplier {
+ public:
+  struct Parts {
+    Arena& arena;
+    PageStore& pages;
+    StreamOrder& order;
+    Planner& planner;
+    Grower& grower;
+    MissLadder& ladder;
+    Spiller& spiller;
+    Pauser& pauser;
+    Exports& exports;
+    Inspector& inspector;
+    ActivityLog& activity;
+  };
+
+  Supplier(const Parts& parts, const Hooks& hooks) : parts_(parts), hooks_(hooks) {}
+
+  /// These three throw `OutOfMemory`.
+  [[nodiscard, gnu::noinline]] Receipt allocate(const Request& request);
+  void reserve(Bytes size, const Caller& caller);
+  Bytes resume(Tag tag, const Caller& caller);
+
+  void prepare_on_next_miss() { wants_preparing_ = static_cast<bool>(hooks_.prepare); }
+  /// Frees the blocks that other processes have let go of.
+  void collect_shared() const;
+
+ private:
+  void before_miss();
+  [[nodiscard]] std::optional<Receipt> serve(Miss& miss, const Request& request);
+  [[nodiscard]] std::optional<Receipt> try_ladder(Miss& miss, const Request& request);
+  [[nodiscard]] bool try_reserve(Bytes size, const Caller& caller);
+  template <typename Attempt>
+  auto with_fallback(Miss& miss, const Attempt& attempt);
+  void fall_back_to_plain(Miss& miss, const std::string& reason);
+  template <typename Attempt>
+  auto despite_other_threads(const Attempt& attempt);
+  /// Runs the next of the user's remedies. False if there is none left.
+  [[nodiscard]] bool recover(Remedy& remedy, Bytes size, Purpose purpose) const;
+  [[nodiscard]] OutOfMemory error_for(Bytes size, Purpose purpose, Bytes spill_limit = 0) const;
+  [[noreturn]] void fail(Bytes size, const Caller& caller, Bytes spill_limit = 0);
+
+  Parts parts_;
+  const Hooks& hooks_;
+  std::atomic<bool> wants_preparing_{false};
+};
+
+}  // namespace torch_pool
