@@ -210,8 +210,8 @@ std::vector<Block*> Planner::donors_for(const Miss& miss) const {
       }
     }
   }
-  std::ranges::sort(donors, {}, [](const Block* block) {
-    return std::tuple{area_of(*block).space.is_main(), block->size, block->address};
+  std::ranges::stable_sort(donors, {}, [](const Block* block) {
+    return std::tuple{area_of(*block).space.is_main(), block->size, block->position};
   });
   return donors;
 }

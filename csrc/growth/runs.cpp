@@ -6,8 +6,8 @@ namespace {
 Bytes hole_bytes(const Block& block) { return block.is_hole() ? block.size : 0; }
 
 void keep_better(std::optional<Run>& best, const Run& run) {
-  if (!best || std::pair{run.unbacked, run.first->address} <
-                   std::pair{best->unbacked, best->first->address}) {
+  if (!best || std::pair{run.unbacked, run.first->position} <
+                   std::pair{best->unbacked, best->first->position}) {
     best = run;
   }
 }

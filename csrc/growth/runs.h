@@ -31,7 +31,7 @@ struct Run {
   Bytes unbacked = 0;
 };
 
-/// The run with the fewest bytes to back, lowest address first.
+/// The run with the fewest bytes to back, lowest position first.
 std::optional<Run> cheapest_run(const Heap& heap, Bytes size, const Reach& reach);
 
 /// A run that ends in its only hole with `margin` to spare, so that pages of any size can back it.

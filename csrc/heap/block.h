@@ -32,6 +32,9 @@ struct Attachment {
 struct Block {
   Address address{};
   Bytes size = 0;
+  /// Its offset if the heap's ranges lay end to end, in the order in which they were added. Ties
+  /// go by this and not by address, so that the ranks of a job choose alike.
+  Bytes position = 0;
   Block* left = nullptr;  ///< Children in a `SizeIndex`, while free or a hole.
   Block* right = nullptr;
   Block* before = nullptr;  ///< Neighbours by address. Null at the ends of the range.

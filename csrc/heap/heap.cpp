@@ -1,5 +1,7 @@
 #include "heap/heap.h"
 
+#include <utility>
+
 #include "base/errors.h"
 
 namespace torch_pool {
@@ -15,6 +17,7 @@ Block& Heap::add_range(Range range, BlockState state, Lane& lane) {
   block = Block{};
   block.address = range.start;
   block.size = range.size;
+  block.position = std::exchange(next_position_, next_position_ + range.size);
   block.state = state;
   block.lane = &lane;
   block.heap = this;

@@ -134,6 +134,7 @@ class Heap {
   Block& cut(Block& block, Bytes size) {
     Block& rest = records_.take();
     rest.address = block.address + size;
+    rest.position = block.position + size;
     rest.size = block.size - size;
     rest.before = &block;
     rest.after = block.after;
@@ -166,6 +167,7 @@ class Heap {
   std::map<Stream, Lane> lanes_;
   std::map<Address, Block*> ranges_;
   Lane holes_;
+  Bytes next_position_ = 0;
 };
 
 }  // namespace torch_pool

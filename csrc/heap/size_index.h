@@ -10,7 +10,7 @@
 
 namespace torch_pool {
 
-/// Blocks ordered by size and then address, for exact best fit.
+/// Blocks ordered by size and then position, for exact best fit.
 ///
 /// Two levels of bitmaps find the first bin that has blocks. A bin spans 3% in size, so it seldom
 /// holds more than one; it is a treap, so that a million equal blocks stay cheap too.
@@ -31,7 +31,7 @@ class SizeIndex {
     rows_ |= std::uint64_t{1} << (bin / kColumns);
   }
 
-  /// The block's address and size must be what they were when it was inserted.
+  /// The block's position and size must be what they were when it was inserted.
   void erase(Block& block) {
     const unsigned bin = block.bin;
     Block** link = &roots_[bin];
@@ -42,12 +42,12 @@ class SizeIndex {
     if (columns_[bin / kColumns] == 0) rows_ &= ~(std::uint64_t{1} << (bin / kColumns));
   }
 
-  /// The smallest block of at least `size`, lowest address first, or null.
-  [[nodiscard]] Block* best_fit(Bytes size) const { return first_from(size, Address{}); }
+  /// The smallest block of at least `size`, lowest position first, or null.
+  [[nodiscard]] Block* best_fit(Bytes size) const { return first_from(size, 0); }
 
   /// Appends the blocks of at least `size`, in order.
   void list(Bytes size, std::vector<Block*>& blocks) const {
-    for (Block* at = best_fit(size); at != nullptr; at = first_from(at->size, at->address + 1)) {
+    for (Block* at = best_fit(size); at != nullptr; at = first_from(at->size, at->position + 1)) {
       blocks.push_back(at);
     }
   }
@@ -64,13 +64,13 @@ class SizeIndex {
                     (kRows * kColumns) - 1);
   }
 
-  static bool precedes(const Block& block, Bytes size, Address address) {
-    return block.size != size ? block.size < size : block.address < address;
+  static bool precedes(const Block& block, Bytes size, Bytes position) {
+    return block.size != size ? block.size < size : block.position < position;
   }
-  static bool precedes(const Block& a, const Block& b) { return precedes(a, b.size, b.address); }
+  static bool precedes(const Block& a, const Block& b) { return precedes(a, b.size, b.position); }
 
   static std::uint64_t priority(const Block& block) {
-    const std::uint64_t mixed = raw(block.address) * 0x9E3779B97F4A7C15ULL;
+    const std::uint64_t mixed = block.position * 0x9E3779B97F4A7C15ULL;
     return (mixed ^ (mixed >> 32U)) * 0xD6E8FEB86659FD93ULL;
   }
 
@@ -113,11 +113,11 @@ class SizeIndex {
     *link = low != nullptr ? low : high;
   }
 
-  [[nodiscard]] Block* first_from(Bytes size, Address address) const {
+  [[nodiscard]] Block* first_from(Bytes size, Bytes position) const {
     const unsigned bin = bin_of(size);
     Block* best = nullptr;
     for (Block* block = roots_[bin]; block != nullptr;) {
-      if (precedes(*block, size, address)) {
+      if (precedes(*block, size, position)) {
         block = block->right;
       } else {
         best = block;

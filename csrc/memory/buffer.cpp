@@ -38,11 +38,19 @@ void Buffer::prepare_for(Stream stream) {
   require_own_process();
   if (kind_ != MemoryKind::device) return;
   guard_->pool().require_present(range_.start);
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (stream == stream_ || std::ranges::count(prepared_, stream) > 0) return;
   // A capture begins on an idle device, and may not wait for anything outside itself.
-  if (driver().is_capturing(stream) || driver().is_capturing(stream_)) return;
-  driver().stream_wait(stream, Event(driver(), driver().record_event(stream_)).handle());
+  if (driver().is_capturing(stream)) return;
+  if (driver().is_lasting(stream_)) {
+    const std::shared_ptr<Event> event = record_unless_capturing(driver(), stream_);
+    if (!event) return;
+    driver().stream_wait(stream, event->handle());
+  } else {
+    lock.unlock();
+    driver().synchronize();  // Its own stream may be gone.
+    lock.lock();
+  }
   prepared_.push_back(stream);
 }
 

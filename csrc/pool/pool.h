@@ -100,6 +100,7 @@ class Pool {
   [[nodiscard]] Snapshot snapshot(const PoolId& only = kMainPool, bool with_history = true) {
     return inspector_.snapshot(only, with_history);
   }
+  [[nodiscard]] bool has_ever_mapped() const { return grower_.paging_has_worked(); }
   [[nodiscard]] Observation& observation() { return observation_; }
   void check_invariants() { inspector_.check_invariants(); }
 

@@ -6,7 +6,7 @@
 
 #include "arena/thread_state.h"
 #include "base/process.h"
-#include "torch/process_wide.h"
+#include "torch/callers.h"
 
 namespace torch_pool {
 namespace {
@@ -45,7 +45,9 @@ void Allocator::configure(const Configurator::Change& change) {
   const bool was_paging = devices_.settings().virtual_memory;
   devices_.configure(change);
   const bool is_paging = devices_.settings().virtual_memory;
-  if (is_paging != was_paging) libraries_.tell(is_paging);
+  // Pages that exist stay in use when virtual memory is turned off.
+  const bool has_pages = std::ranges::any_of(devices_.pools(), &Pool::has_ever_mapped);
+  if (is_paging != was_paging && (is_paging || !has_pages)) libraries_.tell(is_paging);
 }
 
 void Allocator::init(int /*device_count*/) { devices_.open(); }

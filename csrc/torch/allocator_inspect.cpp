@@ -1,6 +1,7 @@
 // Statistics, snapshots and the memory history.
 
 #include "torch/allocator.h"
+#include "torch/callers.h"
 
 namespace torch_pool {
 
@@ -39,10 +40,13 @@ std::vector<caching::StreamSegmentSize> Allocator::getExpandableSegmentSizes(Dev
 }
 
 caching::SnapshotInfo Allocator::snapshot(c10::MempoolId_t id, bool include_traces) {
+  // That backend registers the segments that it finds here, and would never learn that pages move.
+  const bool hides_pages = id == kMainPool && is_called_by_nccl2();
   caching::SnapshotInfo info;
   for (const auto& pool : devices_.pools()) {
     const Snapshot own = pool->snapshot(id, include_traces);
     for (const SegmentView& segment : own.segments) {
+      if (hides_pages && segment.backing == Backing::paged) continue;
       info.segments.push_back(to_torch(segment, device_of(*pool)));
     }
     if (!include_traces) continue;
@@ -52,6 +56,7 @@ caching::SnapshotInfo Allocator::snapshot(c10::MempoolId_t id, bool include_trac
   }
   if (include_traces) info.external_annotations = recorder_.annotations();
   info.config_metadata = allocator_options();
+  info.config_metadata.last_allocator_settings = libraries_.options_as_given();
   return info;
 }
 

@@ -107,7 +107,6 @@ caching::AllocatorConfigInfo allocator_options() {
   info.release_lock_on_malloc = Cuda::release_lock_on_cudamalloc();
   info.pinned_use_host_register = Cuda::pinned_use_cuda_host_register();
   info.graph_capture_record_stream_reuse = Cuda::graph_capture_record_stream_reuse();
-  info.last_allocator_settings = Common::last_allocator_settings();
   info.roundup_power2_divisions = Common::roundup_power2_divisions();
 #if TP_TORCH_AT_LEAST(13)
   info.max_round_threshold = Common::pinned_max_round_threshold();

@@ -1,9 +1,6 @@
 #include "torch/cuda_host.h"
 
 #include <c10/cuda/CUDAStream.h>
-#include <dlfcn.h>
-
-#include <string_view>
 
 namespace torch_pool {
 namespace {
@@ -53,13 +50,6 @@ CudaHost host_for(int device) {
   return {[device] { return pytorch_streams(static_cast<c10::DeviceIndex>(device)); },
           allocate_with_runtime,
           [](Address segment) { check_runtime(cudaFree(to_pointer(segment)), "cudaFree"); }};
-}
-
-bool cuda_malloc_is_hooked() {
-  Dl_info found{};
-  void* symbol = dlsym(RTLD_DEFAULT, "cudaMalloc");
-  return symbol != nullptr && dladdr(symbol, &found) != 0 &&
-         std::string_view(found.dli_fname).find("libcudart") == std::string_view::npos;
 }
 
 }  // namespace torch_pool

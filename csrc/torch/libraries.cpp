@@ -1,17 +1,49 @@
 #include "torch/libraries.h"
 
+#include <dlfcn.h>
+
 #include <sstream>
+#include <string_view>
 
 namespace torch_pool {
+namespace {
 
-std::string Libraries::with_option(const std::string& options, bool on) {
+bool cuda_malloc_is_hooked() {
+  Dl_info found{};
+  void* symbol = dlsym(RTLD_DEFAULT, "cudaMalloc");
+  return symbol != nullptr && dladdr(symbol, &found) != 0 &&
+         std::string_view(found.dli_fname).find("libcudart") == std::string_view::npos;
+}
+
+}  // namespace
+
+void Libraries::start() {
+  if (cuda_malloc_is_hooked()) usual_ = PlainFor::private_pools;
+  saver_is_tracking_ =
+      reinterpret_cast<bool (*)()>(dlsym(RTLD_DEFAULT, "tms_get_interesting_region"));
+  tell(true);
+}
+
+void Libraries::tell(bool memory_is_mapped) {
   const std::string name = "expandable_segments";
-  std::string result;
-  std::istringstream items(options);
+  const std::string given = options_as_given();
+  // Parsing resets some of the options that the text leaves out.
+  std::string text;
+  std::istringstream items(given);
   for (std::string item; std::getline(items, item, ',');) {
-    if (item.find(name) == std::string::npos) result += item + ",";
+    if (item.find(name) == std::string::npos) text += item + ",";
   }
-  return result + name + (on ? ":True" : ":False");
+  text += name + (memory_is_mapped ? ":True" : ":False");
+  c10::CachingAllocator::AcceleratorAllocatorConfig::instance().parseArgs(text);
+  const std::scoped_lock lock(mutex_);
+  given_ = given;
+  told_ = text;
+}
+
+std::string Libraries::options_as_given() {
+  const std::string text = c10::CachingAllocator::getAllocatorSettings();
+  const std::scoped_lock lock(mutex_);
+  return text == told_ ? given_ : text;
 }
 
 }  // namespace torch_pool

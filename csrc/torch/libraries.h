@@ -2,40 +2,42 @@
 
 #include <c10/core/AllocatorConfig.h>
 
+#include <mutex>
+
 #include "arena/request.h"
-#include "torch/cuda_host.h"
 
 namespace torch_pool {
 
 /// Gives other libraries plain memory when they ask for it as they would of the stock allocator.
 ///
 /// They learn that memory is mapped from PyTorch's `expandable_segments` option, and switch that
-/// off around memory that they will export. Others stand in for `cudaMalloc`, and expect it to be
-/// called for a `MemPool`.
+/// off around memory that they will export. Others are preloaded to stand in for `cudaMalloc`, and
+/// expect it to be called for a `MemPool`.
 class Libraries {
  public:
   /// Call when the allocator is installed.
-  void start() {
-    usual_ = cuda_malloc_is_hooked() ? PlainFor::private_pools : PlainFor::nothing;
-    tell(true);
-  }
-
+  void start();
   /// Sets PyTorch's option, and leaves its others as they are.
-  static void tell(bool memory_is_mapped) {
-    const std::string others = c10::CachingAllocator::getAllocatorSettings();
-    c10::CachingAllocator::setAllocatorSettings(with_option(others, memory_is_mapped));
-  }
+  void tell(bool memory_is_mapped);
+  /// The text of PyTorch's options, without what `tell` has added.
+  [[nodiscard]] std::string options_as_given();
 
+  /// For the calling thread's next allocation.
   [[nodiscard]] PlainFor plain_for() const {
-    return c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments()
-               ? usual_
-               : PlainFor::all_but_regions;
+    const bool is_off =
+        !c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments();
+    return is_off || (saver_is_tracking_ != nullptr && saver_is_tracking_())
+               ? PlainFor::all_but_regions
+               : usual_;
   }
 
  private:
-  static std::string with_option(const std::string& options, bool on);
-
   PlainFor usual_ = PlainFor::nothing;
+  /// From torch_memory_saver, if that is loaded: whether it wants this thread's allocations.
+  bool (*saver_is_tracking_)() = nullptr;
+  std::mutex mutex_;
+  std::string given_;
+  std::string told_;
 };
 
 }  // namespace torch_pool

@@ -47,7 +47,7 @@ def test_borrowing_from_a_view_reaches_the_first_owner(device):
         (None, {0}, set()),
         (1, {0}, set()),
         (-1, {0, CURRENT}, set()),
-        (FOREIGN, set(), {FOREIGN}),
+        (FOREIGN, {FOREIGN}, set()),
     ],
 )
 def test_the_stream_that_dlpack_names(device, handle, noted, kept_for):

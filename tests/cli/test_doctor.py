@@ -42,7 +42,7 @@ def test_an_old_driver_that_refuses_rdma_still_maps_pages(fake_driver):
     report = python(ON_FAKE_DRIVER, fake_driver).stdout
     assert "supports CUDA 12.4" in report
     assert re.search(r"ok +virtual memory +works", report)
-    assert re.search(r"note +fences +missing: .*12\.5", report)
+    assert re.search(r"ok +fences +works", report)
 
 
 def test_a_driver_that_refuses_every_page(fake_driver):

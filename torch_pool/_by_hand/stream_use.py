@@ -7,6 +7,7 @@ import weakref
 from typing import TYPE_CHECKING
 
 from torch_pool._core.devices import Device
+from torch_pool._core.enabled import is_enabled
 
 if TYPE_CHECKING:
     import torch
@@ -48,7 +49,12 @@ class StreamUse:
             self._add(0)
         elif handle != self.device.current_stream():
             stream = _cupy_stream(self.device)
-            self._add_foreign(handle, stream if getattr(stream, "ptr", None) == handle else None)
+            if getattr(stream, "ptr", None) == handle:
+                self._add_foreign(handle, stream)
+            elif self._lender is None or is_enabled():
+                self._add(handle)
+            else:
+                self._add_foreign(handle, None)
 
     def add_likely_streams(self) -> None:
         """For a consumer that names no stream, as with the CUDA array interface.
@@ -62,7 +68,7 @@ class StreamUse:
             self._add_foreign(handle, stream)
 
     def _add(self, handle: int) -> None:
-        """For a stream of PyTorch's. The allocator looks at it when the memory is freed."""
+        """Tells the allocator. Ours, unlike the stock one, copes with a stream that is gone."""
         self.core.use_on(handle)
         if self._lender is None:
             return

@@ -98,7 +98,7 @@ _ABILITIES = {
     ),
     "fences": (
         "fences",
-        "streams share memory only at the limit; install a driver for CUDA 12.5 or later",
+        "streams share memory only at the limit; check nvidia-smi",
     ),
     "exports_pages": (
         "sharing",

@@ -35,6 +35,7 @@ class Stats:
     peak_spilled_bytes: int = 0
     paused_bytes: int = 0
     host_bytes: int = 0
+    ignored_driver_errors: int = 0
 
 
 def stats(device: DeviceLike = None) -> Stats:
@@ -76,7 +77,7 @@ def format_activity(s: Stats) -> str:
         f" {s.pages_released:,} released\n"
         f"driver calls: {s.driver_calls:,}; waits: {s.stream_waits:,} on the GPU,"
         f" {s.host_waits:,} on the host"
-    )
+    ) + (f"\ndriver errors ignored: {s.ignored_driver_errors:,}" if s.ignored_driver_errors else "")
 
 
 def format_stats(s: Stats) -> str:

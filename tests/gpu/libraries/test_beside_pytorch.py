@@ -1,11 +1,16 @@
 """Libraries that call CUDA by themselves, in the same process as PyTorch."""
 
+import ctypes
 import os
 import re
 from pathlib import Path
 
 import pytest
-from gpu_support import program
+import torch
+from gpu_support import mebibytes, program
+from support import ROOT, compile_library
+
+import torch_pool
 
 TIGHT = {"TORCH_POOL": "slack=0"}
 
@@ -32,6 +37,22 @@ def test_tensors_outlive_a_destroyed_stream(state):
 def test_allocating_never_waits_for_a_long_kernel(memory):
     result = program("beside_a_long_kernel.py", memory, env={"TORCH_POOL": "1"}, timeout=180)
     assert result.stdout == "torch_pool\n"
+
+
+def test_the_nccl2_backend_finds_no_pages_to_register(tmp_path):
+    """A stand-in takes the snapshot, as that backend does for its first communicator."""
+    library = compile_library(ROOT / "tests/gpu/libraries/like_nccl2.cpp", tmp_path / "nccl2.so")
+    with torch_pool.region("unregistered"):
+        paged = mebibytes(8)
+    with torch_pool.plain_memory():
+        plain = mebibytes(32)
+    seen = []
+    look = ctypes.CFUNCTYPE(None)(lambda: seen.extend(torch.cuda.memory_snapshot()))
+    ctypes.PyDLL(str(library)).call_from_nccl2(look)
+    addresses = {segment["address"] for segment in seen}
+    assert plain.data_ptr() in addresses
+    assert not any(segment["is_expandable"] for segment in seen)
+    assert paged.data_ptr() in {segment["address"] for segment in torch.cuda.memory_snapshot()}
 
 
 @pytest.mark.whole_card

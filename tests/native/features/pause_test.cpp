@@ -146,5 +146,33 @@ TEST(pausing_and_resuming_survive_each_driver_call_failing) {
   }
 }
 
+TEST(a_resume_takes_idle_and_reserved_pages) {
+  Rig rig(64 * kMiB);
+  const Tag tag = make_tag("into reserved pages");
+  const Range block = rig.stamp(32 * kMiB, 3, tag);
+  rig.pool.pause(tag, Contents::keep);
+  rig.pool.reserve(32 * kMiB);
+  EXPECT(rig.device->set_neighbour(32 * kMiB));
+  const std::uint64_t created = rig.activity().pages_created;
+  rig.pool.resume(tag);
+  EXPECT(rig.holds(block, 3) && rig.activity().pages_created == created);
+  rig.pool.unreserve(32 * kMiB);
+  rig.finish();
+}
+
+TEST(nothing_new_takes_memory_while_everything_is_paused) {
+  Rig rig(kGiB);
+  rig.pool.pause(nullptr, Contents::discard);
+  const Tag tag = make_tag("made while paused");
+  EXPECT_THROWS(PauseError, rig.stamp(kMiB, 1, tag), "paused");
+  Capture capture(rig, {1, 0});
+  EXPECT_THROWS(PauseError, rig.allocate(kMiB, kSide), "paused");
+  EXPECT(capture.end() && rig.device->used() == 0);
+  rig.pool.private_pools().release({1, 0});
+  rig.pool.resume(nullptr);
+  EXPECT(rig.holds(rig.stamp(kMiB, 1, tag), 1));
+  rig.finish();
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

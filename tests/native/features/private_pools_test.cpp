@@ -264,5 +264,58 @@ TEST(a_failed_query_before_a_capture_begins_does_not_end_its_route) {
   EXPECT(!rig.pool.synchronize() && rig.device->end_capture(kSide));
 }
 
+TEST(ranks_get_the_same_segments_and_offsets_from_a_users_allocator) {
+  const auto choices = [](bool rising) {
+    Rig rig(kGiB);
+    std::vector<Address> given;
+    auto source = std::make_shared<SegmentSource>();
+    source->allocate = [&](Bytes /*size*/) {
+      return given.emplace_back(Address{(rising ? 1 + given.size() : 100 - given.size()) * kGiB});
+    };
+    source->free = [](Address /*segment*/) {};
+    rig.pool.private_pools().retain(kUser, source);
+    std::vector<std::pair<std::ptrdiff_t, Bytes>> chosen;
+    in_pool(rig, kUser, [&] {
+      for (Bytes round = 0; round < 3; ++round) {
+        std::vector<Range> blocks(6);
+        for (Range& block : blocks) block = rig.allocate((8 - round) * kMiB);
+        for (const Range& block : blocks) {
+          const Address segment{round_down(raw(block.start), kGiB)};
+          chosen.emplace_back(std::ranges::find(given, segment) - given.begin(),
+                              block.start - segment);
+          rig.free(block);
+        }
+      }
+    });
+    return chosen;
+  };
+  EXPECT(choices(true) == choices(false));
+}
+
+TEST(frees_inside_a_users_pool_are_not_put_off) {
+  Rig rig(kGiB);
+  in_pool(rig, kUser, [&] {
+    for (int round = 0; round < 10; ++round) {
+      const Range block = rig.use(64 * kMiB);
+      rig.also_use(block, kSide);
+      rig.free(block);
+      rig.device->synchronize();
+    }
+  });
+  EXPECT_EQ(rig.held(), 64 * kMiB);
+  rig.finish();
+}
+
+TEST(five_thousand_graphs_with_a_pool_each_fit) {
+  Rig rig({.capacity = 80 * kGiB});
+  for (unsigned long long graph = 1; graph <= 5000; ++graph) {
+    Capture capture(rig, {graph, 0});
+    for (const Bytes size : {2 * kMiB, Bytes{512}}) rig.allocate(size, kSide);
+    EXPECT(capture.end());
+  }
+  rig.use(60 * kGiB);
+  EXPECT_EQ(rig.held(), (60 * kGiB) + (20'000 * kMiB));
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

@@ -94,5 +94,18 @@ TEST(stale_mappings_stay_bounded_when_no_fence_ever_passes) {
   rig.finish();
 }
 
+TEST(the_driver_is_asked_before_the_device_is_called_full) {
+  for (const bool virtual_memory : {true, false}) {
+    Rig rig(kGiB, {.virtual_memory = virtual_memory});
+    rig.device->set_unreported(kGiB);
+    rig.pool.reserve(100 * kMiB);
+    rig.free(rig.use(300 * kMiB));
+    rig.use(700 * kMiB);
+    EXPECT_THROWS(OutOfMemory, rig.use(400 * kMiB), "out of memory");
+    rig.pool.unreserve(100 * kMiB);
+    rig.finish();
+  }
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

@@ -155,5 +155,28 @@ TEST(threads_race_over_reservations_hooks_budgets_and_listeners) {
   EXPECT_EQ(job.device->resources(), 0);
 }
 
+TEST(the_reserve_setting_of_one_device_applies_though_another_was_used_first) {
+  const Guard::Surroundings process;
+  Guarded first({}, process);
+  Guarded second({}, process);
+  std::ignore = first.memory.allocate(1, kMain);
+  second.guard->configure([](Settings& settings) { settings.reserve = Quantity{64 * kMiB}; });
+  std::ignore = second.memory.allocate(1, kMain);
+  EXPECT_EQ(second.guard->pool().account().reserved, 64 * kMiB);
+}
+
+TEST(threads_that_allocate_first_at_once_all_find_the_reservation_made) {
+  Guarded job({.reserve = Quantity{512 * kMiB}});
+  std::array<std::future<Bytes>, 4> threads;
+  for (auto& thread : threads) {
+    thread = std::async(std::launch::async, [&] {
+      std::ignore = job.memory.allocate(100 * kMiB, kMain);
+      return job.guard->pool().account().reserved;
+    });
+  }
+  for (auto& thread : threads) EXPECT_EQ(thread.get(), 512 * kMiB);
+  EXPECT_EQ(job.device->used(), 512 * kMiB);
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

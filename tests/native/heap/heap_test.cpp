@@ -24,6 +24,7 @@ TEST(size_index_gives_the_exact_best_fit) {
       index.erase(block);
     } else {
       block.address = kBase + (at * kAlignment);
+      block.position = at * kAlignment;
       block.size = any_size();
       expected.emplace(block.size, block.address);
       index.insert(block);
@@ -81,6 +82,24 @@ TEST(heap_keeps_streams_apart_and_the_later_epoch) {
   heap.join_free_neighbours(Stream{}, [](const Block&) { return true; });
   EXPECT_EQ(heap.best_fit(2 * kMiB, Stream{})->epoch, 7);
   heap.check_invariants();
+}
+
+TEST(heaps_that_get_the_same_calls_choose_alike_whatever_their_addresses) {
+  const auto choices = [](bool rising) {
+    Heap heap;
+    std::map<Address, Bytes> numbers;
+    for (Bytes number = 0; number < 4; ++number) {
+      const Address start = kBase + ((rising ? number : 3 - number) * kGiB);
+      numbers[heap.add_segment({start, 2 * kMiB}, Stream{}).address] = number;
+    }
+    std::vector<Bytes> chosen;
+    while (Block* block = heap.best_fit(2 * kMiB, Stream{})) {
+      heap.take(*block, 2 * kMiB);
+      chosen.push_back(numbers.at(block->address));
+    }
+    return chosen;
+  };
+  EXPECT(choices(true) == std::vector<Bytes>({0, 1, 2, 3}) && choices(false) == choices(true));
 }
 
 }  // namespace

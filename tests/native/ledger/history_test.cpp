@@ -73,5 +73,34 @@ TEST(a_snapshot_agrees_with_the_statistics_and_the_history) {
   EXPECT(stats.activity.pages_moved > 0 && stats.split_bytes.all.current == 17 * kMiB);
 }
 
+TEST(observers_that_throw_leave_the_pool_whole_and_get_one_warning) {
+  Rig rig(kGiB, {.slack = 0});
+  int heard = 0;
+  rig.pool.observation().attach_tracker([](const Record&) { throw std::runtime_error("no comm"); });
+  rig.pool.observation().attach_tracker([&](const Record&) { ++heard; });
+  rig.pool.observation().watch([](Bytes used) -> Band {
+    if (used > 0) throw std::runtime_error("watcher");
+    return {0, 1};
+  });
+  rig.fragment(6, 16 * kMiB);
+  const Range shared = rig.use(40 * kMiB, kMain, Backing::plain);
+  rig.also_use(shared, kSide);
+  rig.free(shared);
+  rig.use(40 * kMiB);
+  rig.finish();
+  EXPECT(heard > 20 && rig.warnings.size() == 1 && rig.warnings[0].ends_with("no comm"));
+}
+
+TEST(a_free_survives_a_failing_driver_and_the_statistics_count_that) {
+  Rig rig(kGiB);
+  const Range block = rig.use(kMiB);
+  rig.also_use(block, kSide);
+  rig.device->set_saboteur([](std::string_view) { throw DriverError("injected"); });
+  rig.free(block);
+  rig.device->set_saboteur({});
+  EXPECT_EQ(rig.pool.stats().ignored_driver_errors, 1);
+  rig.finish();
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

@@ -117,5 +117,29 @@ TEST(threads_share_a_fixed_pool_and_its_pointers) {
   EXPECT(pool->usage().used == kKiB && common.shared_count() == 1);
 }
 
+TEST(memory_freed_during_a_capture_comes_back_when_the_cache_is_emptied) {
+  const Guarded rig;
+  std::array buffers{allocate_pinned(rig.guard, kMiB, {}, kMain),
+                     allocate_unified(rig.guard, kMiB, kMain)};
+  Capture capture(rig.guard->pool(), *rig.device, {1, 0}, {kSide});
+  buffers = {};
+  EXPECT(capture.end() && rig.device->used() > 0);
+  rig.guard->in_flight().collect_all();
+  EXPECT_EQ(rig.device->used() + rig.device->used_on_host(), 0);
+}
+
+TEST(buffers_and_pieces_outlive_an_external_stream) {
+  const Guarded rig;
+  const Stream stream = rig.device->create_external_stream();
+  auto pool = std::make_shared<FixedPool>(allocate_device(rig.guard, kMiB, stream));
+  auto piece = pool->allocate(kMiB, stream);
+  rig.device->launch(stream, piece->range(), 1);
+  rig.device->destroy_stream(stream);
+  piece.reset();
+  rig.device->launch(kSide, pool->allocate(kMiB, kSide)->range(), 2);
+  pool.reset();
+  EXPECT_EQ(live_in(rig), 0);
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

@@ -119,5 +119,45 @@ TEST(threads_share_the_pinned_pool) {
   EXPECT_EQ(rig.device->resources(), 0);
 }
 
+TEST(pinning_never_waits_for_the_device) {
+  Pinning rig;
+  int waits = 0;
+  rig.device->set_onlooker([&](std::string_view call) {
+    waits += call == "free_pinned" || call == "synchronize" || call == "host_wait" ? 1 : 0;
+  });
+  for (const Bytes size : {20, 30, 45, 70, 100, 3}) rig.pool.free(rig.pool.allocate(size * kMiB));
+  rig.device->set_onlooker({});
+  EXPECT_EQ(waits, 0);
+}
+
+TEST(a_small_pinned_block_keeps_no_large_segment) {
+  Pinning rig;
+  for (int round = 0; round < 20; ++round) {
+    rig.pool.free(rig.pool.allocate(kGiB));
+    std::ignore = rig.pool.allocate(2 * kMiB);
+  }
+  rig.pool.trim();
+  EXPECT_EQ(rig.held(), 40 * kMiB);
+}
+
+TEST(large_pinned_blocks_start_on_a_page_of_the_system) {
+  Pinning rig;
+  rig.pool.free(rig.pool.allocate(8 * kMiB));
+  for (const Bytes size : {Bytes{3'000'000}, (2 * kMiB) + 1, kMiB + 512}) {
+    EXPECT_EQ(raw(rig.pool.allocate(size)) % (4 * kKiB), 0);
+  }
+}
+
+TEST(a_pinned_block_outlives_the_stream_that_copied_it) {
+  Pinning rig;
+  const Stream stream = rig.device->create_external_stream();
+  const Address block = rig.pool.allocate(4 * kMiB);
+  EXPECT(rig.pool.record_use(block, rig.on(stream)));
+  rig.device->destroy_stream(stream);
+  rig.pool.free(block);
+  rig.pool.trim();
+  EXPECT_EQ(rig.held(), 0);
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

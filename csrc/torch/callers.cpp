@@ -1,5 +1,6 @@
-#include "torch/process_wide.h"
+#include "torch/callers.h"
 
+#include <c10/macros/Export.h>
 #include <dlfcn.h>
 #include <execinfo.h>
 
@@ -8,8 +9,6 @@
 #include <string_view>
 #include <unordered_map>
 #include <unordered_set>
-
-#include <c10/macros/Export.h>
 
 // Their own header needs those of cuBLAS, which the build does without.
 namespace at::cuda {
@@ -20,30 +19,27 @@ C10_IMPORT std::size_t getCUDABlasLtWorkspaceSize();
 namespace torch_pool {
 namespace {
 
-/// Parts of the names, as the linker spells them, of the functions that make such allocations.
-constexpr std::array<std::string_view, 8> kKeepers{
-    "CUDABlasHandle",
-    "CUDABlasLtWorkspace",
-    "WorkspaceForHandle",
-    "CUDAGraph13capture_begin",
-    "register_generator_state",
-    "_ZN2at18CUDAGeneratorState",
-    "_ZN2at17CUDAGeneratorImpl",
-    "_cudnn_init_dropout_state",
-};
-
-bool is_in_a_keeper(void* instruction) {
+/// The name of the exported function around an instruction, as the linker spells it, or nothing.
+std::string_view function_at(void* instruction) {
   // Finding a name takes up to a millisecond.
-  thread_local std::unordered_map<void*, bool> known;
-  const auto [answer, is_new] = known.try_emplace(instruction, false);
+  thread_local std::unordered_map<void*, std::string_view> known;
+  const auto [name, is_new] = known.try_emplace(instruction);
   Dl_info found{};
   if (is_new && dladdr(instruction, &found) != 0 && found.dli_sname != nullptr) {
-    const std::string_view name = found.dli_sname;
-    answer->second = std::ranges::any_of(kKeepers, [&](std::string_view keeper) {
-      return name.find(keeper) != std::string_view::npos;
-    });
+    name->second = found.dli_sname;
   }
-  return answer->second;
+  return name->second;
+}
+
+/// Whether one of the nearest callers has any of `parts` in its name.
+bool is_called_by(std::initializer_list<std::string_view> parts) {
+  std::array<void*, 48> frames{};
+  const auto count = static_cast<std::size_t>(backtrace(frames.data(), frames.size()));
+  return std::ranges::any_of(std::span(frames).first(count), [&](void* frame) {
+    return std::ranges::any_of(parts, [name = function_at(frame)](std::string_view part) {
+      return name.find(part) != std::string_view::npos;
+    });
+  });
 }
 
 /// A look at the stack takes microseconds, so it is spent on the sizes that are known to be kept,
@@ -61,10 +57,11 @@ bool is_worth_a_look(Bytes size) {
 }  // namespace
 
 bool is_process_wide(Bytes size) {
-  if (!is_worth_a_look(size)) return false;
-  std::array<void*, 32> frames{};
-  const auto count = static_cast<std::size_t>(backtrace(frames.data(), frames.size()));
-  return std::ranges::any_of(std::span(frames).first(count), is_in_a_keeper);
+  return is_worth_a_look(size) &&
+         is_called_by({"getCurrentCUDABlas", "getCUDABlasLtWorkspace", "CUDAGraph13capture_begin",
+                       "register_generator_state", "_cudnn_init_dropout_state"});
 }
+
+bool is_called_by_nccl2() { return is_called_by({"_ZN4c10d5nccl2"}); }
 
 }  // namespace torch_pool

@@ -1,0 +1,103 @@
+#include <cstdlib>
+#include <new>
+
+#include "rig.h"
+
+namespace {
+thread_local std::size_t allocations = 0;
+}
+
+// For the whole program. They are not inlined, or the compiler would take `free` for a mismatch.
+[[gnu::noinline]] void* operator new(std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
+  ++allocations;
+  return std::malloc(std::max<std::size_t>(size, 1));
+}
+[[gnu::noinline]] void* operator new(std::size_t size) {
+  if (void* memory = operator new(size, std::nothrow)) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t /*size*/) noexcept {
+  std::free(memory);
+}
+
+namespace torch_pool::testing {
+namespace {
+
+TEST(a_hit_and_its_free_never_call_malloc) {
+  Rig rig(kGiB, {.fences = false});
+  const auto step = [&] {
+    std::array<Address, 64> blocks{};
+    for (std::size_t at = 0; at < blocks.size(); ++at) {
+      const Request request{1 + (at * at * 1500), {at % 2 == 0 ? kMain : kSide}};
+      blocks.at(at) = rig.pool.allocate(request).block.start;
+    }
+    for (const Address block : blocks) rig.pool.free(block);
+  };
+  const std::size_t at_start = allocations;
+  for (int round = 0; round < 10; ++round) step();
+  const std::size_t warm = allocations;
+  step();
+  const std::size_t after = allocations;
+  EXPECT(warm > at_start && after == warm);
+}
+
+TEST(an_arena_alone_hands_out_and_takes_back_blocks) {
+  const auto device = std::make_shared<SimDriver>(device_of(kGiB));
+  ActivityLog activity;
+  Ledger ledger;
+  StreamOrder order(device, activity);
+  Arena arena(ledger, order);
+  const Request request{1000};
+  Area& area = *arena.find_area(request);
+  Block& segment = area.add_segment({Address{kGiB}, 2 * kMiB}, kMain);
+  arena.add_held(area, 2 * kMiB);
+  const Receipt receipt = arena.take(segment, block_size(request.size), request);
+  EXPECT(receipt.live == 1024 && receipt.held == 2 * kMiB);
+  arena.note_use(*arena.live_block_around(receipt.block.start + 5), {device.get(), kSide});
+  Block& pending = arena.retire(*arena.extract(receipt.block.start), nullptr);
+  EXPECT(!pending.is_free() && ledger.live() == 0 && area.footprint.used == 1024);
+  arena.finish_pending(pending);
+  EXPECT_EQ(area.best_fit(1, kMain)->size, 2 * kMiB);
+}
+
+TEST(libraries_get_plain_memory_where_they_ask_for_it_but_regions_keep_pages) {
+  Rig rig(kGiB);
+  const auto is_plain = [&](PlainFor plain_for, Tag region) {
+    const Bytes before = rig.pool.stats().segments.all.current;
+    std::ignore = rig.pool.allocate({32 * kMiB, {}, Backing::paged, region, plain_for});
+    return rig.pool.stats().segments.all.current > before;
+  };
+  const Tag region = make_tag("stays paged");
+  EXPECT(is_plain(PlainFor::all_but_regions, nullptr) &&
+         !is_plain(PlainFor::private_pools, nullptr));
+  EXPECT(!is_plain(PlainFor::all_but_regions, region));
+  rig.pool.private_pools().begin_route({0, 1}, [](Stream) { return true; }, kMain);
+  EXPECT(is_plain(PlainFor::private_pools, nullptr) && !is_plain(PlainFor::nothing, nullptr));
+  rig.pool.private_pools().begin_route({0, 2}, [](Stream) { return true; }, kMain, region);
+  EXPECT(!is_plain(PlainFor::all_but_regions, region));
+}
+
+TEST(what_the_process_keeps_joins_neither_a_region_nor_its_graphs) {
+  Rig rig(kGiB);
+  const Tag region = make_tag("not for workspaces");
+  const auto keep = [&](Stream stream, Tag tag) {
+    return rig.pool.allocate({32 * kMiB, {stream}, Backing::paged, tag, PlainFor::nothing, true})
+        .block;
+  };
+  const Range eager = keep(kMain, region);
+  Capture capture(rig.pool, *rig.device, {1, 0}, {kSide}, region);
+  EXPECT(rig.pool.routes_into_region());
+  const Range captured = keep(kSide, nullptr);
+  rig.allocate(8 * kMiB, kSide);
+  EXPECT(capture.end() && !rig.pool.routes_into_region());
+  EXPECT_EQ(rig.pool.pause(region, Contents::discard).released, 8 * kMiB);
+  // A graph may go on using a workspace that PyTorch has let go of.
+  rig.free(captured);
+  rig.pool.trim({});
+  for (const Range& block : {eager, captured}) rig.device->launch(kMain, block, 0);
+}
+
+}  // namespace
+
+}  // namespace torch_pool::testing

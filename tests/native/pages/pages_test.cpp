@@ -1,0 +1,76 @@
+// The parts that own physical memory, without a pool around them.
+
+#include "rig.h"
+
+namespace torch_pool::testing {
+namespace {
+
+struct Store {
+  SimDriver device{device_of(kGiB)};
+  Stats stats;
+  ActivityLog activity;
+  PageStore pages{device, stats, activity};
+};
+
+TEST(a_grant_counts_against_the_budget_until_it_is_dropped) {
+  Store store;
+  Budget& budget = store.pages.budget;
+  budget.apply({.budget = Quantity{100 * kMiB}, .headroom = Quantity{10 * kMiB}});
+  store.stats.held_bytes.add(SizeClass::large, 40 * kMiB);
+  {
+    const Grant coming = budget.coming(20 * kMiB);
+    const Grant leaving = budget.leaving(8 * kMiB);
+    EXPECT_EQ(budget.room_under_limit(), 32 * kMiB);
+    EXPECT(budget.room_at_limit(50 * kMiB) == 30 * kMiB &&
+           budget.usual_room(50 * kMiB) == 20 * kMiB);
+  }
+  EXPECT(budget.room_under_limit() == 60 * kMiB && budget.room_on_credit(kMiB) == 40 * kMiB);
+  EXPECT(!budget.room_on_credit(41 * kMiB));
+}
+
+TEST(a_paused_space_takes_no_more_of_the_floor_than_is_reserved) {
+  Store store;
+  Budget& budget = store.pages.budget;
+  budget.reserve(10 * kMiB);
+  budget.lend(&store, 12 * kMiB);
+  EXPECT(budget.floor() == 0 && budget.lent_to(&store) == 10 * kMiB);
+  budget.unreserve(4 * kMiB);
+  budget.take_back(&store);
+  EXPECT_EQ(budget.floor(), 6 * kMiB);
+}
+
+TEST(a_page_that_the_driver_does_not_take_back_counts_until_it_does) {
+  Store store;
+  PageStore& pages = store.pages;
+  const Range range{store.device.reserve_addresses(4 * kMiB).value_or(Address{}), 4 * kMiB};
+  Pages made;
+  made.push_back(pages.supply.create(2 * kMiB, Place::device));
+  for (const Address start : {range.start, range.start + (2 * kMiB)})
+    pages.mapper.map(start, *made[0]);
+  EXPECT_EQ(pages.mapper.mapped_bytes(), 4 * kMiB);
+  PageSupply::Batch batch;
+  pages.supply.retire(std::move(made), batch);
+  store.device.set_saboteur([](std::string_view call) {
+    if (call == "release_page") throw DriverError("injected");
+  });
+  pages.supply.release(std::move(batch));
+  EXPECT(pages.budget.leaving_bytes() == 2 * kMiB && store.device.ignored_errors() == 1);
+  store.device.set_saboteur({});
+  pages.supply.release();
+  EXPECT_EQ(pages.budget.leaving_bytes() + pages.mapper.mapped_bytes() + store.device.used(), 0);
+}
+
+TEST(threads_learn_of_each_others_tickets_but_not_of_their_own) {
+  Transit transit;
+  const Transit::Moment start = transit.now();
+  const auto open_and_close = [&] { const Transit::Ticket ticket(transit); };
+  open_and_close();
+  EXPECT(!transit.wait_for_others_since(start));
+  std::thread(open_and_close).join();
+  open_and_close();
+  EXPECT(transit.wait_for_others_since(start) && !transit.wait_for_others_since(transit.now()));
+}
+
+}  // namespace
+
+}  // namespace torch_pool::testing
