@@ -30,7 +30,17 @@ numbers = st.one_of(st.integers(0, 3), st.integers(0, GIB), st.integers(-1, 1 <<
 lines = st.one_of(
     st.builds("a {} {}".format, st.integers(0, GIB // 8), st.integers(0, 3)),
     st.builds("{} {} {}".format, st.sampled_from("afus#"), numbers, numbers | st.just("")),
-    st.sampled_from(["s", "f 0", "f 1", "u 1 2", "# torch_pool trace, version 1, recorded"]),
+    st.sampled_from(
+        [
+            "s",
+            "e",
+            "# torch_pool trace, version 2",
+            "f 0",
+            "f 1",
+            "u 1 2",
+            "# torch_pool trace, version 1, recorded",
+        ]
+    ),
 )
 
 

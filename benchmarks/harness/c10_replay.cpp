@@ -31,6 +31,8 @@ std::vector<double> replay(const Trace& trace, std::size_t stretch) {
     c10::DataPtr& pointer = pointers[event.allocation];
     if (event.kind == TraceEvent::Kind::use) {
       allocator.recordStream(pointer, streams[event.stream]);
+    } else if (event.kind == TraceEvent::Kind::empty_cache) {
+      allocator.emptyCache({0, 0});
     } else if (event.kind == TraceEvent::Kind::step) {
       const Stopwatch paused;
       c10::cuda::device_synchronize();

@@ -70,16 +70,34 @@ Block& Arena::retire_with_notes(Block& block, const Origin* origin) {
     ledger_.stats().pending_bytes.add(block.size);
     return block;
   }
-  log(Action::free_completed, block, origin);
-  block.attachment.reset();
-  return make_free(block);
+  return make_free_with_notes(block, origin);
 }
 
 void Arena::finish_pending(Block& block) {
   ledger_.stats().pending_bytes.remove(block.size);
-  log(Action::free_completed, block, nullptr);
+  make_free_with_notes(block, nullptr);
+}
+
+Block& Arena::make_free_with_notes(Block& block, const Origin* origin) {
+  log(Action::free_completed, block, origin);
+  Loan* loan = loan_of(block);
   block.attachment.reset();
-  make_free(block);
+  if (loan == nullptr) return make_free(block);
+  const Caller caller{stream_of(block), origin};
+  log(Action::unmap, {block.address, loan->size}, area_of(block), caller);
+  for (const Loan::Extent& extent : loan->extents)
+    log(Action::map, extent.pages, *extent.area, caller);
+  count_reusable(block);
+  loans_.give_back(*loan);
+  return block;
+}
+
+Receipt Arena::hand_out(const Loan& loan, const Request& request) {
+  for (const Loan::Extent& extent : loan.extents) {
+    log(Action::unmap, extent.pages, *extent.area, request.caller);
+  }
+  log(Action::map, {loan.head->address, loan.size}, area_of(*loan.head), request.caller);
+  return hand_out(*loan.head, request.size, request.caller.origin);
 }
 
 void Arena::note_use(Block& block, const Use& use) {

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "arena/block_notes.h"
+#include "arena/loans.h"
 #include "arena/request.h"
 #include "arena/routes.h"
 #include "arena/spaces.h"
@@ -26,8 +27,11 @@ class Arena {
  public:
   using Lock = std::unique_lock<SpinLock>;
 
-  Arena(Ledger& ledger, StreamOrder& order)
-      : ledger_(ledger), timeline_(order.timeline), routes_(order.captures) {}
+  Arena(Ledger& ledger, StreamOrder& order, const PageTable& table)
+      : ledger_(ledger),
+        timeline_(order.timeline),
+        routes_(order.captures),
+        loans_(ledger, table, order.timeline) {}
 
   [[nodiscard]] Lock lock() { return Lock(mutex_); }
   /// Locks once `space` is not changing.
@@ -39,6 +43,7 @@ class Arena {
 
   [[nodiscard]] Ledger& ledger() const { return ledger_; }
   [[nodiscard]] Spaces& spaces() { return spaces_; }
+  [[nodiscard]] Loans& loans() { return loans_; }
   [[nodiscard]] Routes& routes() { return routes_; }
   [[nodiscard]] const AddressTable<Block>& live() const { return live_; }
 
@@ -83,11 +88,14 @@ class Arena {
     return receipt(block.range());
   }
 
+  /// Hands out the head of a loan that was just taken.
+  Receipt hand_out(const Loan& loan, const Request& request);
+
   /// Removes a live block from the table, for `retire`. Null if there is none at `address`.
   [[nodiscard]] Block* extract(Address address) { return live_.extract(address); }
 
-  /// Frees a block. Returns the free block that it has merged into or, if other streams use it, the
-  /// block itself. That is then pending, and the caller must add it to the pending frees.
+  /// Frees a block. Returns the free block that it has merged into, or else the block itself. If
+  /// that is pending, the caller must add it to the pending frees.
   Block& retire(Block& block, const Origin* origin) {
     ledger_.count_freed(block, area_of(block).size_class);
     block.epoch = timeline_.now();
@@ -116,14 +124,19 @@ class Arena {
 
  private:
   Block& make_free(Block& block) {
-    Area& area = area_of(block);
+    count_reusable(block);
+    return block.heap->give_back(block);
+  }
+
+  void count_reusable(const Block& block) {
+    const Area& area = area_of(block);
     area.footprint.used -= block.size;
     ledger_.count_reusable(block, area.size_class);
-    return area.give_back(block);
   }
 
   [[nodiscard, gnu::noinline]] Space* find_space(const Request& request, bool make = false);
   [[nodiscard, gnu::noinline]] Area& area_in(Space& space, const Request& request) const;
+  Block& make_free_with_notes(Block& block, const Origin* origin);
   [[gnu::noinline]] void log_allocation(Block& block, const Origin* origin);
   [[gnu::noinline]] Block& retire_with_notes(Block& block, const Origin* origin);
 
@@ -135,6 +148,7 @@ class Arena {
   AddressTable<Block> live_;
   Routes routes_;
   Spaces spaces_;
+  Loans loans_;
   Bytes plain_held_ = 0;
   Transit transit_;
 };

@@ -8,10 +8,13 @@
 
 namespace torch_pool {
 
+struct Loan;
+
 /// What the pool knows about the few blocks that are more than an address and a size.
 struct BlockNotes final : Attachment {
   std::vector<Use> uses;
   std::shared_ptr<void> stack;
+  Loan* loan = nullptr;
   std::uint64_t share = 0;  ///< Tells this allocation from later ones at the same address.
 };
 
@@ -31,6 +34,10 @@ inline bool has_uses(const Block& block) {
 inline void add_use(Block& block, const Use& use) {
   std::vector<Use>& uses = notes_of(block).uses;
   if (std::ranges::count(uses, use) == 0) uses.push_back(use);
+}
+
+inline Loan* loan_of(const Block& block) {
+  return block.attachment ? find_notes(block)->loan : nullptr;
 }
 
 inline bool is_shared(const Block& block) {

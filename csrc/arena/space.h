@@ -71,6 +71,12 @@ struct Space : std::enable_shared_from_this<Space> {
     return *slot;
   }
 
+  /// The addresses of the main space's loans, where no hit looks. See Note [Loans].
+  [[nodiscard]] Area& loan_area() {
+    if (!loans_) add_area(loans_, Backing::paged, SizeClass::large);
+    return *loans_;
+  }
+
   /// The areas that were ever used, of one backing or of both.
   [[nodiscard]] std::span<Area* const> areas(std::optional<Backing> backing = std::nullopt) const {
     const std::span all(listed_.data(), count_);
@@ -105,6 +111,7 @@ struct Space : std::enable_shared_from_this<Space> {
   [[gnu::noinline]] void add_area(std::unique_ptr<Area>& slot, Backing backing, SizeClass kind) {
     slot = std::make_unique<Area>(*this, backing == Backing::paged ? paged : plain, backing, kind);
     count_ = 0;
+    if (loans_) listed_.at(count_++) = loans_.get();
     for (const auto& pair : areas_) {
       for (const auto& area : pair) {
         if (area) listed_.at(count_++) = area.get();
@@ -113,7 +120,8 @@ struct Space : std::enable_shared_from_this<Space> {
   }
 
   std::array<std::array<std::unique_ptr<Area>, 2>, 2> areas_;
-  std::array<Area*, 4> listed_{};
+  std::unique_ptr<Area> loans_;
+  std::array<Area*, 5> listed_{};
   std::size_t count_ = 0;
 };
 

@@ -24,7 +24,7 @@ enum class OomPolicy : std::uint8_t { fail, retry_after_free, wait_and_retry, ch
 /// use.
 struct Settings {
   std::optional<Bytes> page_size{};
-  double slack = 0.005;
+  std::optional<double> slack{};  ///< Empty to let the time that moves take decide.
   std::optional<Quantity> max_pending{};
   bool fences = true;
   bool virtual_memory = true;

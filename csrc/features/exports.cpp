@@ -7,6 +7,7 @@ std::optional<Share> Exports::share(Address address) {
   Block* block = arena_.live_block_around(address);
   if (block == nullptr) return std::nullopt;
   if (area_of(*block).is_absent()) throw PauseError("cannot share a tensor that is paused");
+  if (Loan* loan = loan_of(*block)) arena_.loans().settle(*loan, pages_.table);
   const bool is_plain = area_of(*block).backing == Backing::plain;
   Share share{
       0, block->range(), is_plain ? backed_stretch_around(*block) : pages_under(*block), {}};

@@ -1,8 +1,14 @@
 #include "features/headroom.h"
 
 namespace torch_pool {
+namespace {
+
+constexpr std::chrono::seconds kQuietEnough{2};
+
+}  // namespace
 
 bool Headroom::is_helped_by(const Block& block) const {
+  if (pages_.budget.keeps_headroom()) return !quiet_since_;
   const Area& area = area_of(block);
   if (area.backing != Backing::paged || !area.space.can_give() ||
       arena_.reservable_bytes() <= pages_.budget.floor()) {
@@ -12,7 +18,7 @@ bool Headroom::is_helped_by(const Block& block) const {
 }
 
 bool Headroom::start_repaying() {
-  if (owed() == 0) return false;
+  if (due() == 0) return watch_for_quiet();
   const Epoch epoch = order_.timeline.now();
   order_.timeline.record();
   if (!order_.timeline.covers(epoch)) return false;
@@ -21,18 +27,34 @@ bool Headroom::start_repaying() {
 }
 
 bool Headroom::repay() {
-  if (owed() == 0 || order_.captures.any()) return false;
+  if (due() == 0 || order_.captures.any()) return false;
   const bool tried = order_.driver.attempt([&] {
     order_.timeline.poll();
     reclaimer_.collect_pending();
-    reclaimer_.release_pages(kMainPool, owed(), {});
+    reclaimer_.release_pages(kMainPool, due(), {});
   });
-  return tried && owed() > 0 && !order_.timeline.outstanding().empty();
+  return tried && due() > 0 && !order_.timeline.outstanding().empty();
 }
 
-Bytes Headroom::owed() const {
+bool Headroom::watch_for_quiet() {
+  Arena::Lock lock = arena_.lock();
+  const std::optional<Clock::time_point> since = std::exchange(quiet_since_, std::nullopt);
+  if (pages_.budget.owed() == 0 || !pages_.budget.keeps_headroom()) return false;
+  const std::uint64_t allocations = arena_.ledger().stats().live_blocks.all.added;
+  const bool is_quiet = std::exchange(allocations_, allocations) == allocations && since;
+  if (!is_quiet || Clock::now() < *since + kQuietEnough) {
+    quiet_since_ = is_quiet ? since : Clock::now();
+    return true;
+  }
+  pages_.budget.stop_keeping_headroom();
+  lock.unlock();
+  order_.timeline.record();
+  return false;
+}
+
+Bytes Headroom::due() const {
   const Arena::Lock lock = arena_.lock();
-  return pages_.budget.owed();
+  return pages_.budget.keeps_headroom() ? 0 : pages_.budget.owed();
 }
 
 }  // namespace torch_pool

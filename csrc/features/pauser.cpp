@@ -109,6 +109,7 @@ std::vector<Pauser::Leaving> Pauser::start_saving(const Migrations::Turn& turn, 
   std::vector<std::vector<Range>> wanted;
   Arena::Lock lock = arena_.lock();
   for (Space* space : turn.spaces()) {
+    if (space->is_main()) arena_.loans().settle_all(pages_.table);
     const Leaving& leaving =
         all.emplace_back(Leaving{space, device_pages_of(*space, pages_.table)});
     wanted.push_back(contents == Contents::keep ? contents_of(*space, leaving.pages)
@@ -211,13 +212,48 @@ Pauser::Attempt Pauser::try_resume(Tag tag, const Caller& caller) {
     append_slots(stashes_[space].pages, slots);
     miss.size += stashes_[space].size;
   }
+  // A job that pauses again and again would pay for the same moves, and for every small page, each
+  // time. While there is room, it gets new pages that are large.
+  const std::vector<Slot> large_slots =
+      resumed_.contains(tag) ? with_large_pages(slots, turn.spaces()) : std::vector<Slot>{};
   lock.unlock();
+  if (!large_slots.empty()) {
+    Miss roomy = miss;
+    roomy.at_limit = roomy.may_move = false;
+    if (bring_back(turn, roomy, large_slots)) return {true, miss.size};
+  }
   if (bring_back(turn, miss, slots)) return {true, miss.size};
   // Released memory can come back as pages of the sizes that fit.
   reclaimer_.release_idle(caller);
   const bool resumed = bring_back(turn, miss, slots) ||
                        (grower_.find_unreported(miss, miss.size) && bring_back(turn, miss, slots));
   return {resumed, miss.size};
+}
+
+/// The same addresses, with large pages inside each large block that is live.
+std::vector<Slot> Pauser::with_large_pages(const std::vector<Slot>& slots,
+                                           const std::vector<Space*>& spaces) const {
+  const Bytes unit = driver_.traits().granularity;
+  std::map<Address, Slot> insides;  // By their ends.
+  arena_.live().for_each([&](Address start, const Block& block) {
+    const Bytes page = planner_.page_sizes().for_resumed(block.size);
+    if (page == 0 || std::ranges::count(spaces, &area_of(block).space) == 0) return;
+    const Address first{round_up(raw(start), unit)};
+    const Address end{round_down(raw(block.end()), unit)};
+    insides[end] = {{first, end - first}, page};
+  });
+  std::vector<Slot> result;
+  for (const auto& [range, page] : slots) {
+    for (Address at = range.start; at < range.end(); at = result.back().range.end()) {
+      const auto next = insides.upper_bound(at);
+      const Slot inside = next != insides.end() ? next->second : Slot{{range.end(), 0}};
+      const bool is_inside = inside.range.start <= at;
+      const Address end =
+          std::min(range.end(), is_inside ? inside.range.end() : inside.range.start);
+      result.push_back({{at, end - at}, is_inside ? inside.page : page});
+    }
+  }
+  return result;
 }
 
 /// Puts pages and contents under all of the spaces or, if it returns false or throws, under none.
@@ -262,6 +298,7 @@ void Pauser::close_stashes(Migrations::Turn& turn) {
     }
     ledger.stats().paused_bytes.remove(stash.size);
     pages_.budget.take_back(space);
+    resumed_.insert(space->tag);
   }
   turn.finish(Presence::present);
 }

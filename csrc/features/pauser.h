@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "driver/driver.h"
 #include "features/migration.h"
@@ -71,6 +72,8 @@ class Pauser {
   void give_up_pages(Leaving& leaving);
   void forget_idle_pages(Space& space, const Caller& caller);
   [[nodiscard]] bool bring_back(Migrations::Turn& turn, Miss& miss, std::span<const Slot> slots);
+  [[nodiscard]] std::vector<Slot> with_large_pages(const std::vector<Slot>& slots,
+                                                   const std::vector<Space*>& spaces) const;
   void close_stashes(Migrations::Turn& turn);
 
   Arena& arena_;
@@ -83,6 +86,7 @@ class Pauser {
   StashBuffers buffers_;
   /// Changed only by the thread whose turn it is, and only under the lock.
   std::map<const Space*, Stash> stashes_;
+  std::set<Tag> resumed_;
 };
 
 }  // namespace torch_pool

@@ -9,12 +9,14 @@ namespace {
 /// Hands out the donors' idle pages in one place, one at a time, each block's from the top down.
 class IdlePages {
  public:
-  IdlePages(const std::vector<Block*>& donors, const PageTable& pages, Range spared, Place place)
+  IdlePages(const std::vector<Block*>& donors, const PageTable& pages, Range spared, Place place,
+            Bytes largest)
       : next_donor_(donors.begin()),
         last_donor_(donors.end()),
         pages_(pages),
         spared_(spared),
-        place_(place) {}
+        place_(place),
+        largest_(largest) {}
 
   std::optional<Donation> take(Bytes at_most) {
     if (const auto above = passed_over_.upper_bound(at_most); above != passed_over_.begin()) {
@@ -27,6 +29,12 @@ class IdlePages {
     return std::nullopt;
   }
 
+  /// Of those that `take` found too large.
+  std::optional<Donation> take_smallest() {
+    if (passed_over_.empty()) return std::nullopt;
+    return passed_over_.extract(passed_over_.begin()).mapped();
+  }
+
  private:
   std::optional<Donation> next() {
     for (;;) {
@@ -35,9 +43,11 @@ class IdlePages {
         rest_ = {*next_donor_, pages_.whole_pages_in((*next_donor_)->range())};
         ++next_donor_;
       }
-      const auto [page, place] = pages_.home_at(rest_.pages.start + (rest_.pages.size - 1));
-      rest_.pages.size -= page.size;
-      if (place == place_ && !page.overlaps(spared_)) return Donation{rest_.block, page, place};
+      const std::optional<Home> home = pages_.last_home_in(rest_.pages, largest_);
+      rest_.pages.size = home ? home->range.start - rest_.pages.start : 0;
+      if (home && home->place == place_ && !home->range.overlaps(spared_)) {
+        return Donation{rest_.block, home->range, place_};
+      }
     }
   }
 
@@ -46,6 +56,7 @@ class IdlePages {
   const PageTable& pages_;
   Range spared_;
   Place place_;
+  Bytes largest_;
   Donation rest_;
   std::multimap<Bytes, Donation> passed_over_;
 };
@@ -53,7 +64,8 @@ class IdlePages {
 /// The size of a new page for `needed` more bytes of a hole that has `space` left.
 Bytes new_page_size(const PlanLimits& limits, Bytes needed, Bytes space, Bytes room) {
   Bytes size = limits.page;
-  while (size > limits.smallest_page && (size / 2 >= needed || size > room)) {
+  while (size > limits.smallest_page &&
+         ((size / 2 >= needed && !limits.grows_ahead) || size > room)) {
     size = round_up(size / 2, limits.smallest_page);
   }
   return std::min(size, space);
@@ -115,12 +127,12 @@ std::optional<BackingPlan> plan_backing(const Run& run, Bytes size, const PlanLi
   plan.first = run.first;
   plan.end = request.end();
   Supply device{Place::device,
-                {donors, pages, request, Place::device},
+                {donors, pages, request, Place::device, limits.largest_moved},
                 limits.room,
                 limits.allowance,
                 plan.created};
   Supply host{Place::host,
-              {donors, pages, request, Place::host},
+              {donors, pages, request, Place::host, limits.largest_moved},
               limits.host_room.value_or(0),
               0,
               plan.created_on_host};
@@ -143,7 +155,8 @@ std::optional<BackingPlan> plan_backing(const Run& run, Bytes size, const PlanLi
 std::optional<BackingPlan> plan_slots(std::span<const Slot> slots, PlanLimits limits,
                                       const std::vector<Block*>& donors, const PageTable& pages) {
   BackingPlan plan;
-  Supply supply{Place::device, {donors, pages, {}, Place::device}, limits.room, 0, plan.created};
+  Supply supply{
+      Place::device, {donors, pages, {}, Place::device, kUnlimited}, limits.room, 0, plan.created};
   for (const auto& [range, page] : slots) {
     limits.page = page;
     for (Address at = range.start; at < range.end(); at = plan.placements.back().to.end()) {
@@ -154,6 +167,31 @@ std::optional<BackingPlan> plan_slots(std::span<const Slot> slots, PlanLimits li
   }
   join_adjacent(plan.donations);
   return plan;
+}
+
+std::optional<BackingPlan> plan_loan(Block& hole, Bytes size, Bytes granularity,
+                                     const std::vector<Block*>& donors, const PageTable& pages) {
+  IdlePages idle(donors, pages, {}, Place::device, kUnlimited);
+  std::vector<Donation> chosen;
+  for (Bytes needed = round_up(size, granularity); needed > 0;) {
+    std::optional<Donation> page = idle.take(needed);
+    if (!page) page = idle.take_smallest();
+    if (!page) return std::nullopt;
+    needed = surplus(needed, chosen.emplace_back(*page).pages.size);
+  }
+  BackingPlan plan;
+  plan.first = &hole;
+  plan.end = hole.address;
+  plan.loan = size;
+  join_adjacent(plan.donations = std::move(chosen));
+  for (const Donation& donation : plan.donations) {
+    for (const Home& home : pages.homes_in(donation.pages)) {
+      plan.placements.push_back({{plan.end, home.range.size}, home.range.start});
+      plan.end = plan.end + home.range.size;
+    }
+  }
+  plan.moved = plan.end - hole.address;
+  return plan.end <= hole.end() ? std::optional(plan) : std::nullopt;
 }
 
 std::vector<Range> stretches_of(std::span<const Placement> placements) {

@@ -35,6 +35,7 @@ struct PlanLimits {
   /// Empty unless host pages may make up the shortfall. Then, the bytes of them that can be
   /// created.
   std::optional<Bytes> host_room{};
+  bool grows_ahead = false;  ///< New pages keep their size, though the request needs less.
 };
 
 /// Idle pages in a row that leave one free block.
@@ -53,6 +54,8 @@ struct BackingPlan {
   Bytes created = 0;
   Bytes created_on_host = 0;
   Bytes moved = 0;
+  bool only_adds = false;  ///< It only adds idle pages, after which the miss is decided again.
+  Bytes loan = 0;  ///< Unless it is zero, the pages are only lent, to a request of this size.
 };
 
 /// Chooses a page for every part of the holes in the first `size` bytes of `run`. `donors` are free
@@ -60,8 +63,12 @@ struct BackingPlan {
 std::optional<BackingPlan> plan_backing(const Run& run, Bytes size, const PlanLimits& limits,
                                         const std::vector<Block*>& donors, const PageTable& pages);
 
-/// The same for `slots`. New pages come first until the allowance is reached, even if the last one
-/// goes beyond it.
+/// Lends idle pages to a request at the start of `hole`, in the order of the plan's donations.
+std::optional<BackingPlan> plan_loan(Block& hole, Bytes size, Bytes granularity,
+                                     const std::vector<Block*>& donors, const PageTable& pages);
+
+/// As `plan_backing`, for `slots`. New pages come first until the allowance is reached, even if the
+/// last one goes beyond it.
 std::optional<BackingPlan> plan_slots(std::span<const Slot> slots, PlanLimits limits,
                                       const std::vector<Block*>& donors, const PageTable& pages);
 

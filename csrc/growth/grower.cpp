@@ -17,6 +17,7 @@ Bytes range_size(const Area& area, std::size_t spaces, Bytes capacity, Bytes add
 }  // namespace
 
 bool Grower::grow(Miss& miss, const Steps& steps) {
+  bool has_added = false;
   for (miss.device_free.reset();;) {
     Arena::Lock lock = steps.fill ? arena_.lock() : arena_.lock_present(*miss.space);
     Decision next = steps.decide();
@@ -25,7 +26,13 @@ bool Grower::grow(Miss& miss, const Steps& steps) {
       return true;
     }
     if (auto* plan = std::get_if<BackingPlan>(&next)) {
-      return add_pages(std::move(lock), std::move(*plan), miss, steps);
+      if (!plan->only_adds) return add_pages(std::move(lock), std::move(*plan), miss, steps);
+      const Steps unfinished{{}, [](Block* /*idle*/, Address /*start*/) {}};
+      // If that failed or was not enough, the pages move for good.
+      miss.may_borrow = add_pages(std::move(lock), std::move(*plan), miss, unfinished) &&
+                        !std::exchange(has_added, true);
+      miss.device_free.reset();
+      continue;
     }
     if (const auto* segment = std::get_if<decision::AddSegment>(&next)) {
       return add_segment(std::move(lock), segment->size, miss, steps);
@@ -36,7 +43,10 @@ bool Grower::grow(Miss& miss, const Steps& steps) {
       continue;
     }
     const auto* addresses = std::get_if<decision::AddAddresses>(&next);
-    if (addresses == nullptr || !add_addresses(*miss.area, addresses->size)) return false;
+    if (addresses == nullptr) return false;
+    if (add_addresses(*addresses->area, addresses->size)) continue;
+    if (addresses->area == miss.area) return false;
+    miss.may_borrow = false;  // There are no addresses for a loan.
   }
 }
 
@@ -68,8 +78,10 @@ bool Grower::add_segment(Arena::Lock lock, Bytes size, const Miss& miss, const S
   std::optional<Transit::Ticket> ticket;
   if (!source) ticket.emplace(arena_.transit());
   lock.unlock();
-  const std::optional<Address> start =
-      source ? source->allocate(size) : segments_.allocate_segment(size);
+  const std::optional<Address> start = [&] {
+    const ActivityLog::Timer timer(activity_);
+    return source ? source->allocate(size) : segments_.allocate_segment(size);
+  }();
   if (!start) return false;
   activity_.count(&Activity::segments_allocated);
   const std::optional<Bytes> device_free = free_after_growth(miss, size);
@@ -114,11 +126,17 @@ Epoch Grower::commit(Transaction& transaction, const Miss& miss, const Steps& st
   const BackingPlan& plan = transaction.plan();
   const std::optional<Bytes> device_free = free_after_growth(miss, plan.created);
   if (!plan.placements.empty()) paging_has_worked_ = true;
-  activity_.count(&Activity::pages_moved, std::ranges::count_if(plan.placements, [](auto& p) {
-    return p.from.has_value();
-  }));
+  const auto moved = static_cast<std::size_t>(
+      std::ranges::count_if(plan.placements, [](auto& each) { return each.from.has_value(); }));
+  activity_.count(&Activity::pages_moved, moved);
 
   const Arena::Lock lock = arena_.lock();
+  if (moved > 0 && plan.first != nullptr) planner_.note_move(miss, moved, plan.moved);
+  if (plan.loan > 0) {
+    Block& head = *transaction.commit_loan(miss.point, miss.caller.stream).head;
+    steps.finish(&head, head.address);
+    return 0;
+  }
   pages_.budget.note_growth(plan.created, device_free);
   const auto [on_device, on_host, epoch] =
       transaction.commit(plan.first != nullptr ? miss.area : nullptr, miss.caller.origin);
@@ -134,7 +152,6 @@ Epoch Grower::commit(Transaction& transaction, const Miss& miss, const Steps& st
       arena_.log(Action::map, range, area, miss.caller);
     }
   }
-  if (plan.moved > 0) planner_.note_move(miss);
   const Address start = plan.first->address;
   steps.finish(&area.fuse(*plan.first, plan.end, miss.caller.stream, epoch), start);
   return epoch;

@@ -16,7 +16,8 @@ class Grower {
     /// Under the lock. It is asked again after each thing that it asks for.
     std::function<Decision()> decide;
     /// Under the lock, once the memory is there. It gets the free block that holds it, and where in
-    /// that the plan began. The block is null if the addresses were in use already.
+    /// that the plan began. The block is null if the addresses were in use already, and live
+    /// if it is the head of a loan.
     std::function<void(Block*, Address)> finish;
     /// Without the lock: queues copies into a range that has just got its pages.
     std::function<void(Range)> fill{};

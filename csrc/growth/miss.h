@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "arena/loans.h"
 #include "arena/request.h"
 
 namespace torch_pool {
@@ -18,7 +19,9 @@ struct Miss {
   bool may_move = true;                ///< If not, it takes new pages only.
   Epoch will_wait_for = 0;             ///< The stream waits for this fence if that meets the need.
   std::optional<Bytes> device_free{};  ///< What the device reported during this attempt.
-  Bytes proven_free = 0;               ///< What the device gave when asked, whatever it reports.
+  Point point{};
+  bool may_borrow = true;
+  Bytes proven_free = 0;  ///< What the device gave when asked, whatever it reports.
 };
 
 }  // namespace torch_pool

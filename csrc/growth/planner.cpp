@@ -1,12 +1,7 @@
 #include "growth/planner.h"
 
-#include <bit>
-
 namespace torch_pool {
 namespace {
-
-constexpr Bytes kLargestPage = 8 * kMiB;
-constexpr Bytes kPagesPerRequest = 4;
 
 /// PyTorch's own sizes, which users of `MemPool` allocators have come to expect.
 Bytes segment_size(Bytes request) {
@@ -15,7 +10,9 @@ Bytes segment_size(Bytes request) {
 }
 
 /// Room beyond a request for its last page, whether that is new or idle.
-Bytes margin_for(const PlanLimits& limits) { return std::max(limits.page, kLargestPage); }
+Bytes margin_for(const PlanLimits& limits) {
+  return std::max(limits.page, PageSizes::kUsualLargest);
+}
 
 Decision or_refuse(std::optional<BackingPlan> plan) {
   if (plan) return std::move(*plan);
@@ -25,9 +22,15 @@ Decision or_refuse(std::optional<BackingPlan> plan) {
 }  // namespace
 
 void Planner::apply(const Settings& settings) {
-  page_size_ = settings.page_size;
-  slack_share_ = settings.slack;
-  forget_loops();
+  page_sizes_.choose(settings.page_size);
+  moves_.set_slack(settings.slack);
+  moves_.start_again();
+}
+
+void Planner::note_trim(Bytes released) {
+  page_sizes_.note_trim(released);
+  // A job that empties the cache after every step goes on paying for the same moves.
+  if (page_sizes_.regrowth() == 0) moves_.start_again();
 }
 
 Decision Planner::for_request(const Miss& miss) {
@@ -38,7 +41,7 @@ Decision Planner::for_request(const Miss& miss) {
   std::optional<Run> run = cheapest_run(area, miss.size, reach);
   if (run && run->unbacked == 0) return or_refuse(plan_backing(*run, miss.size, {}, {}, table_));
   if (area.backing == Backing::plain) return with_segment(miss);
-  if (miss.space->is_eager() && join_across_streams(reach)) {
+  if (miss.space->is_eager() && join_across_streams(reach, miss.at_limit)) {
     run = cheapest_run(area, miss.size, reach);
   }
   return with_pages(miss, run);
@@ -58,14 +61,51 @@ Decision Planner::with_pages(const Miss& miss, std::optional<Run> run) {
   const std::optional<PlanLimits> limits = limits_for(miss);
   if (!limits) return decision::AskDevice{};
   const Bytes margin = margin_for(*limits);
-  if (!run) return decision::AddAddresses{miss.size + margin};
-  const std::vector<Block*> donors = donors_for(miss);
+  if (!run) return decision::AddAddresses{miss.area, miss.size + margin};
+  const bool only_grows = std::min(limits->allowance, limits->room) >= run->unbacked + limits->page;
+  const std::vector<Block*> donors = only_grows ? std::vector<Block*>{} : donors_for(miss);
   std::optional<BackingPlan> plan = plan_backing(*run, miss.size, *limits, donors, table_);
+  if (plan && plan->moved > 0) {
+    Decision loan = with_loan(miss, donors, limits->room);
+    if (!std::holds_alternative<decision::Refuse>(loan)) return loan;
+  }
   if (plan || !miss.at_limit) return or_refuse(std::move(plan));
   // The idle pages may be too large for the holes of the cheapest run.
   run = open_ended_run(*miss.area, miss.size, margin, reach_of(miss));
-  if (!run) return decision::AddAddresses{miss.size + margin};
+  if (!run) return decision::AddAddresses{miss.area, miss.size + margin};
   return or_refuse(plan_backing(*run, miss.size, *limits, donors, table_));
+}
+
+/// Refuses if the pages should move for good instead.
+Decision Planner::with_loan(const Miss& miss, const std::vector<Block*>& donors, Bytes room) {
+  // A graph must find its pages where they were, and a small block would waste most of one.
+  if (!miss.space->is_main() || miss.capturing || miss.area->size_class == SizeClass::small ||
+      !miss.may_borrow || !moves_.wants_loan(miss.point, miss.size)) {
+    return decision::Refuse{};
+  }
+  Area& area = miss.space->loan_area();
+  Bytes idle = 0;
+  for (const Block* block : donors) {
+    const Bytes size = table_.whole_pages_in(block->range()).size;
+    // Idle pages of other heaps should come home to this one, where hits can find them.
+    if (size > 0 && (block->heap == &area || !area_of(*block).space.is_main()))
+      return decision::Refuse{};
+    idle += size;
+  }
+  // A loan takes whole pages only, so it may need a few more than a move would.
+  if (const Bytes missing = round_up(surplus(miss.size, idle), page_sizes_.smallest());
+      missing > 0) {
+    const Footprint& main = miss.space->paged;
+    const Bytes ceiling = moves_.ceiling_for_loans(main.peak_used);
+    if (missing > room || main.held + missing > ceiling) return decision::Refuse{};
+    Decision growth = with_new_pages(*miss.area, missing, page_sizes_.smallest());
+    if (auto* plan = std::get_if<BackingPlan>(&growth)) plan->only_adds = true;
+    return growth;
+  }
+  const Bytes addresses = miss.size + PageSizes::kUsualLargest;
+  const std::optional<Run> run = clean_hole(area, addresses);
+  if (!run) return decision::AddAddresses{&area, addresses};
+  return or_refuse(plan_loan(*run->first, miss.size, granularity_, donors, table_));
 }
 
 Decision Planner::for_reservation(const Miss& miss) {
@@ -73,10 +113,14 @@ Decision Planner::for_reservation(const Miss& miss) {
   if (!room) return decision::AskDevice{};
   if (miss.size > *room) return decision::Refuse{};
   if (miss.area->backing == Backing::plain) return decision::AddSegment{miss.size};
-  const std::optional<Run> run = clean_hole(*miss.area, miss.size);
-  if (!run) return decision::AddAddresses{miss.size};
-  const PlanLimits limits{granularity_, granularity_, 0, miss.size, miss.size};
-  return or_refuse(plan_backing(*run, miss.size, limits, {}, table_));
+  return with_new_pages(*miss.area, miss.size, granularity_);
+}
+
+/// One free block of `size`, all in new pages of size `page`.
+Decision Planner::with_new_pages(Area& area, Bytes size, Bytes page) const {
+  const std::optional<Run> run = clean_hole(area, size);
+  if (!run) return decision::AddAddresses{&area, size};
+  return or_refuse(plan_backing(*run, size, {page, page, 0, size, size}, {}, table_));
 }
 
 Decision Planner::for_spill(const Miss& miss, Bytes host_spare, Bytes device_margin) {
@@ -92,7 +136,7 @@ Decision Planner::for_spill(const Miss& miss, Bytes host_spare, Bytes device_mar
   limits->host_room = std::min(budget_.room_on_host(), host_spare);
   const Bytes addresses = miss.size + margin_for(*limits);
   const std::optional<Run> run = clean_hole(*miss.area, addresses);
-  if (!run) return decision::AddAddresses{addresses};
+  if (!run) return decision::AddAddresses{miss.area, addresses};
   return or_refuse(plan_backing(*run, miss.size, *limits, donors_for(miss), table_));
 }
 
@@ -100,7 +144,8 @@ Decision Planner::for_slots(const Miss& miss, std::span<const Slot> slots, Bytes
   const std::optional<Bytes> room = room_for(miss, miss.size);
   if (!room) return decision::AskDevice{};
   join_across_streams({miss.caller.stream, timeline_.passed(), timeline_.passed()});
-  const PlanLimits limits{0, granularity_, kUnlimited, least_created, *room};
+  const PlanLimits limits{0, granularity_, kUnlimited, miss.may_move ? least_created : kUnlimited,
+                          *room};
   // The copies into the slots run on a stream of their own.
   std::vector<Block*> donors = donors_for(miss);
   std::erase_if(donors, [&](const Block* block) { return block->epoch > timeline_.passed(); });
@@ -116,6 +161,38 @@ bool Planner::could_use_fence(const Miss& miss) const {
   });
 }
 
+bool Planner::wants_fence(const Miss& miss) const {
+  const Stream stream = miss.caller.stream;
+  for (const Area* area : arena_.spaces().giving_areas(miss.area->backing)) {
+    const bool shares_order = share_order(area->space, *miss.space);
+    const auto needs_one = [&](const Block* block) {
+      return block != nullptr && !(shares_order && stream_of(*block) == stream) &&
+             !timeline_.covers(block->epoch);
+    };
+    if (shares_order && !area->has_free_blocks_besides(stream)) continue;
+    const bool is_small = area->size_class == SizeClass::small;
+    if (std::ranges::any_of(area->free_blocks(is_small ? granularity_ : 0), needs_one)) return true;
+    for (const auto& [owner, lane] : area->lanes()) {
+      if (area == miss.area && needs_one(lane.blocks.best_fit(miss.size))) return true;
+    }
+  }
+  return false;
+}
+
+bool Planner::wants_smaller_pages(const Miss& miss) {
+  if (miss.area->backing != Backing::paged || miss.area->size_class != SizeClass::small)
+    return false;
+  const Bytes page = page_sizes_.smallest();
+  if (!miss.at_limit && allowance_for(miss) >= page) return false;
+  bool has_large = false;
+  for (const Block* block : donors_for(miss)) {
+    const Range pages = table_.whole_pages_in(block->range());
+    if (table_.last_home_in(pages, page)) return false;
+    has_large = has_large || pages.size > 0;
+  }
+  return has_large;
+}
+
 Reach Planner::reach_of(const Miss& miss) const {
   Reach reach{miss.caller.stream, timeline_.passed(), std::nullopt};
   // No fence says anything about the order of streams within a graph that replays later.
@@ -124,10 +201,12 @@ Reach Planner::reach_of(const Miss& miss) const {
 }
 
 /// A page that is free, but split between streams, cannot move until one stream owns all of it.
-bool Planner::join_across_streams(const Reach& reach) {
+bool Planner::join_across_streams(const Reach& reach, bool small_too) {
   bool joined = false;
   for (Area* area : arena_.spaces().giving_areas(Backing::paged)) {
     if (!area->space.is_eager() || !area->has_free_blocks_besides(reach.stream)) continue;
+    // Small blocks can be very many, and seldom make up a page.
+    if (area->size_class == SizeClass::small && !small_too) continue;
     area->join_free_neighbours(reach.stream, [&](const Block& block) {
       return stream_of(block) == reach.stream || block.epoch <= reach.passed;
     });
@@ -157,17 +236,18 @@ std::optional<Bytes> Planner::room_for(const Miss& miss, Bytes wanted) {
 }
 
 std::optional<PlanLimits> Planner::limits_for(const Miss& miss) {
-  PlanLimits limits;
-  if (page_size_) {
-    limits.page = limits.smallest_page = round_up(*page_size_, granularity_);
-  } else {
-    limits.page = std::max(granularity_,
-                           std::min(std::bit_floor(miss.size / kPagesPerRequest), kLargestPage));
-    limits.smallest_page = granularity_;
-  }
-  const std::optional<Bytes> room = room_for(miss, miss.size + limits.page);
+  PlanLimits limits{page_sizes_.for_request(miss.size), page_sizes_.smallest()};
+  const bool may_grow_ahead =
+      !miss.at_limit && miss.space->is_main() && miss.area->size_class == SizeClass::large;
+  const Bytes large_page = may_grow_ahead ? page_sizes_.for_regrowth() : 0;
+  const std::optional<Bytes> room =
+      room_for(miss, large_page > 0 ? kUnlimited : miss.size + limits.page);
   if (!room) return std::nullopt;
   limits.room = *room;
+  if (large_page > 0 && page_sizes_.has_room_to_spare(surplus(*room, miss.size))) {
+    limits.page = large_page;
+    limits.grows_ahead = true;
+  }
   const bool any_size = miss.at_limit || miss.area->size_class == SizeClass::large;
   limits.largest_moved = any_size ? kUnlimited : limits.page;
   limits.allowance = miss.at_limit ? 0 : allowance_for(miss);
@@ -177,19 +257,20 @@ std::optional<PlanLimits> Planner::limits_for(const Miss& miss) {
 /// The bytes that may be created while idle pages exist.
 Bytes Planner::allowance_for(const Miss& miss) {
   if (!miss.may_move) return kUnlimited;
-  if (!miss.space->is_main()) return 0;
+  if (!miss.space->is_main()) return moves_.prefers_growth() ? kUnlimited : 0;
   const Footprint& main = miss.space->paged;
   Bytes held = main.held;
   for (const Space& space : arena_.spaces().all()) {
     if (!space.is_main() && space.can_give()) held += space.paged.held - space.paged.used;
   }
   const Bytes peak = std::max(main.peak_used, main.used + miss.size);
-  return surplus(slack_.ceiling(slack_share_, peak, point_of(miss)), held);
+  return surplus(moves_.ceiling(peak, miss.size), held);
 }
 
-Slack::Point Planner::point_of(const Miss& miss) const {
-  return {miss.size, arena_.spaces().main().paged.used,
-          arena_.ledger().stats().live_blocks.all.added};
+// Small tensors are left out, because many a loop keeps one more of them after each step.
+Point Planner::point_of(Bytes size) const {
+  const Bytes used = arena_.ledger().stats().live_bytes.of(SizeClass::large).current;
+  return Point{(size * 0x9E3779B97F4A7C15ULL) ^ used};
 }
 
 /// Other spaces give first, then the smallest blocks, which are the least likely to be asked for.

@@ -6,7 +6,7 @@
 #include "arena/arena.h"
 #include "growth/backing_plan.h"
 #include "growth/miss.h"
-#include "growth/slack.h"
+#include "growth/page_sizes.h"
 #include "pages/page_store.h"
 
 namespace torch_pool {
@@ -18,6 +18,7 @@ struct Refuse {};
 struct AskDevice {};
 /// Reserve at least so many addresses, and decide again.
 struct AddAddresses {
+  Area* area = nullptr;
   Bytes size = 0;
 };
 /// A free block will do as it is.
@@ -44,9 +45,13 @@ class Planner {
         granularity_(pages.driver.traits().granularity) {}
 
   void apply(const Settings& settings);
-  /// Forgets which misses have repeated.
-  void forget_loops() { slack_ = {}; }
-  void note_move(const Miss& miss) { slack_.note_move(point_of(miss)); }
+  /// The cache was emptied, which gave back `released` bytes.
+  void note_trim(Bytes released);
+  void note_move(const Miss& miss, std::size_t pages, Bytes moved) {
+    moves_.note_move(miss.point, miss.size, pages, moved);
+  }
+  [[nodiscard]] Point point_of(Bytes size) const;
+  [[nodiscard]] const PageSizes& page_sizes() const { return page_sizes_; }
 
   /// The cheapest place for a request.
   [[nodiscard]] Decision for_request(const Miss& miss);
@@ -61,18 +66,24 @@ class Planner {
 
   /// Whether there is free memory that the asking stream may take only behind a fence.
   [[nodiscard]] bool could_use_fence(const Miss& miss) const;
+  /// Whether a fence that has yet to be recorded could bring a block that fits, or a whole page.
+  [[nodiscard]] bool wants_fence(const Miss& miss) const;
+  /// Whether a small request would grow the pool, or take a large page, while large pages are idle.
+  /// It is better to release one of those, and create small ones.
+  [[nodiscard]] bool wants_smaller_pages(const Miss& miss);
 
  private:
   [[nodiscard]] Decision with_segment(const Miss& miss);
   [[nodiscard]] Decision with_pages(const Miss& miss, std::optional<Run> run);
+  [[nodiscard]] Decision with_loan(const Miss& miss, const std::vector<Block*>& donors, Bytes room);
+  [[nodiscard]] Decision with_new_pages(Area& area, Bytes size, Bytes page) const;
   [[nodiscard]] Reach reach_of(const Miss& miss) const;
-  bool join_across_streams(const Reach& reach);
+  bool join_across_streams(const Reach& reach, bool small_too = true);
   [[nodiscard]] std::optional<Run> clean_hole(Area& area, Bytes size) const;
   /// These two are empty until the device has been asked how much is free.
   [[nodiscard]] std::optional<Bytes> room_for(const Miss& miss, Bytes wanted);
   [[nodiscard]] std::optional<PlanLimits> limits_for(const Miss& miss);
   [[nodiscard]] Bytes allowance_for(const Miss& miss);
-  [[nodiscard]] Slack::Point point_of(const Miss& miss) const;
   [[nodiscard]] std::vector<Block*> donors_for(const Miss& miss) const;
 
   Arena& arena_;
@@ -80,9 +91,8 @@ class Planner {
   Budget& budget_;
   const Timeline& timeline_;
   Bytes granularity_;
-  std::optional<Bytes> page_size_;
-  double slack_share_ = 0;
-  Slack slack_;
+  PageSizes page_sizes_{arena_.ledger().stats(), granularity_};
+  MovePolicy moves_{arena_.ledger().stats(), table_};
 };
 
 }  // namespace torch_pool

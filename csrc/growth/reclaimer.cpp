@@ -64,6 +64,10 @@ void Reclaimer::release_idle(const Caller& caller, const PoolId& only) {
 void Reclaimer::release_idle_pages(const Caller& caller, const PoolId& only) {
   join_clean_neighbours(caller.stream, only);
   release_pages(only, kUnlimited, caller);
+  if (only == kMainPool) {
+    const Arena::Lock lock = arena_.lock();
+    arena_.loans().forget_idle();
+  }
   release_addresses([&](const Area& area) { return only == kMainPool || area.space.id == only; });
 }
 
@@ -84,26 +88,27 @@ void Reclaimer::join_clean_neighbours(Stream stream, const PoolId& only) {
 
 // The stale mappings of a clean page are clean too, because a page takes its old block's epoch
 // along.
-void Reclaimer::release_pages(const PoolId& only, Bytes most, const Caller& caller, Place place) {
+Bytes Reclaimer::release_pages(const PoolId& only, Bytes most, const Caller& caller, Place place) {
   const Transit::Ticket ticket(arena_.transit());
   PageSupply::Batch batch;
   Arena::Lock lock = arena_.lock();
-  Bytes unreserved = arena_.is_paging() && place == Place::device
-                         ? surplus(arena_.reservable_bytes(), pages_.budget.floor())
-                         : kUnlimited;
+  Bytes released = 0;
+  const Bytes unreserved = arena_.is_paging() && place == Place::device
+                               ? surplus(arena_.reservable_bytes(), pages_.budget.floor())
+                               : kUnlimited;
   // The main pool comes last, so that it is the one to keep the reserved pages.
   const std::vector<Area*> areas = arena_.spaces().giving_areas(Backing::paged, only);
   for (Area* area : std::views::reverse(areas)) {
     for (Block* block : area->free_blocks(pages_.driver.traits().granularity)) {
       if (block->epoch > order_.timeline.passed()) continue;
-      const std::vector<Home> homes = pages_.table.homes_in(block->range());
       std::deque<Range> chosen;
-      for (const Home& home : std::views::reverse(homes)) {
-        if (home.place != place) continue;
-        if (most == 0 || home.range.size > unreserved) break;
-        chosen.push_front(home.range);
-        unreserved -= home.range.size;
-        most = surplus(most, home.range.size);
+      for (Range rest = block->range(); most > released;) {
+        const std::optional<Home> home = pages_.table.last_home_in(rest, kUnlimited);
+        if (!home || (home->place == place && released + home->range.size > unreserved)) break;
+        rest.size = home->range.start - rest.start;
+        if (home->place != place) continue;
+        chosen.push_front(home->range);
+        released += home->range.size;
       }
       std::vector<Range> stretches;
       for (const Range& page : chosen) append_joined(stretches, page);
@@ -118,6 +123,7 @@ void Reclaimer::release_pages(const PoolId& only, Bytes most, const Caller& call
   }
   lock.unlock();
   pages_.supply.release(std::move(batch));
+  return released;
 }
 
 void Reclaimer::release_addresses(const std::function<bool(const Area&)>& chosen) {
@@ -148,6 +154,7 @@ void Reclaimer::release_addresses(const std::function<bool(const Area&)>& chosen
   }
   lock.unlock();
   for (Hole& hole : holes) {
+    const ActivityLog::Timer timer(activity_);
     pages_.driver.attempt([&] {
       pages_.mapper.unmap(hole.range);
       if (hole.withdrawn != nullptr) return;
@@ -175,6 +182,7 @@ void Reclaimer::release_segments(const Caller& caller, const PoolId& only) {
     idle = take_idle_segments(caller, only);
     for (Segment& segment : idle) {
       if (segment.space->source) continue;
+      const ActivityLog::Timer timer(activity_);
       if (segments_.attempt([&] { segments_.free_segment(segment.range.start); })) {
         activity_.count(&Activity::segments_freed);
         segment.grant = {};

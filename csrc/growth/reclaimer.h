@@ -28,9 +28,9 @@ class Reclaimer {
   /// Pages and addresses.
   void release_idle_pages(const Caller& caller, const PoolId& only = kMainPool);
   void release_idle_host_pages(const Caller& caller);
-  /// About `most` bytes of pages, but none that a reservation needs.
-  void release_pages(const PoolId& only, Bytes most, const Caller& caller,
-                     Place place = Place::device);
+  /// About `most` bytes of pages, but none that a reservation needs. Returns how many.
+  Bytes release_pages(const PoolId& only, Bytes most, const Caller& caller,
+                      Place place = Place::device);
   /// Removes the stale mappings that are idle, and gives back the ranges that hold nothing.
   void release_addresses(const std::function<bool(const Area&)>& chosen);
   /// Waits for the device, if there is a segment to free.

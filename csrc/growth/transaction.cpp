@@ -54,6 +54,11 @@ bool Transaction::place(const std::function<void(Range)>& on_placed) {
 
 bool Transaction::place_batch(std::size_t first, std::size_t end) {
   const std::span placements(plan_.placements);
+  const Bytes total = plan_.moved + plan_.created + plan_.created_on_host;
+  // The pages of a resume or an unspill have to be mapped anyway.
+  const Bytes moved = plan_.first != nullptr ? plan_.moved : 0;
+  const ActivityLog::Timer timer(pages_.activity,
+                                 static_cast<double>(moved) / static_cast<double>(total));
   try {
     for (std::size_t at = first; at < end; ++at) {
       if (placed_[at] != nullptr) continue;
@@ -74,6 +79,15 @@ bool Transaction::place_batch(std::size_t first, std::size_t end) {
     throw;
   }
   return true;
+}
+
+Loan& Transaction::commit_loan(Point point, Stream stream) {
+  committed_ = true;
+  std::vector<Loan::Extent> extents;
+  extents.reserve(plan_.donations.size());
+  for (const auto& [block, pages, place] : plan_.donations)
+    extents.push_back({&area_of(*block), pages, block});
+  return arena_.loans().add(point, *plan_.first, plan_.loan, std::move(extents), stream);
 }
 
 Transaction::Gain Transaction::commit(const Area* target, const Origin* origin) {

@@ -38,6 +38,9 @@ class Transaction {
   /// Pages that move within `target` are no gain to it.
   Gain commit(const Area* target, const Origin* origin);
 
+  /// The same for a loan, which it takes for `stream`.
+  Loan& commit_loan(Point point, Stream stream);
+
  private:
   [[nodiscard]] bool place_batch(std::size_t first, std::size_t end);
 

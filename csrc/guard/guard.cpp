@@ -4,6 +4,7 @@ namespace torch_pool {
 namespace {
 
 constexpr Seconds kRepayInterval{0.001};
+constexpr Seconds kQuietInterval{0.25};
 constexpr Seconds kSpillInterval{0.05};
 /// The pool reports its own changes of pressure at once. This is for those that neighbours cause.
 constexpr Seconds kPressureInterval{0.1};
@@ -108,6 +109,7 @@ void Guard::shut_down() {
 std::optional<Seconds> Guard::tick() {
   std::optional<Seconds> delay = check_watchdog();
   const auto within = [&](Seconds time) { delay = std::min(delay.value_or(time), time); };
+  if (pool_.watch_kept_headroom()) within(kQuietInterval);
   if (pool_.repay_headroom()) within(kRepayInterval);
   if (pool_.tidy_spill()) within(kSpillInterval);
   if (changes_.is_open()) {

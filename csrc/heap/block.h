@@ -21,6 +21,7 @@ enum class BlockState : std::uint8_t {
   // A transaction has set these two aside, while it calls the driver without the lock.
   withdrawn_free,
   withdrawn_hole,
+  aside,  ///< Addresses that keep their mappings while the pages are used elsewhere.
 };
 
 /// Whatever the heap's owner wants to keep beside a block. Most blocks have none.
@@ -55,7 +56,9 @@ struct Block {
   [[nodiscard]] bool is_used() const {
     return state == BlockState::live || state == BlockState::pending;
   }
-  [[nodiscard]] bool is_backed() const { return !is_hole() && state != BlockState::withdrawn_hole; }
+  [[nodiscard]] bool is_backed() const {
+    return !is_hole() && state != BlockState::withdrawn_hole && state != BlockState::aside;
+  }
   [[nodiscard]] bool fills_its_range() const { return before == nullptr && after == nullptr; }
 };
 

@@ -106,6 +106,7 @@ void Heap::settle_holes(Epoch passed) {
 }
 
 void Heap::join_free_neighbours(Stream stream, const std::function<bool(const Block&)>& eligible) {
+  if (streams_with_free_blocks() < 2) return;  // One stream's neighbours have merged already.
   const auto member = [&](const Block* block) {
     return block != nullptr && block->is_free() && eligible(*block);
   };
@@ -137,6 +138,20 @@ bool Heap::has_free_blocks_besides(Stream stream) const {
   return std::ranges::any_of(lanes_, [&](const auto& entry) {
     return entry.first != stream && !entry.second.blocks.empty();
   });
+}
+
+std::size_t Heap::streams_with_free_blocks() const {
+  return std::ranges::count_if(lanes_,
+                               [](const auto& entry) { return !entry.second.blocks.empty(); });
+}
+
+Block* Heap::free_block_around(Range range) const {
+  for (const auto& [stream, lane] : lanes_) {
+    for (Block* at = lane.blocks.best_fit(range.size); at != nullptr; at = lane.blocks.after(*at)) {
+      if (at->range().contains(range)) return at;
+    }
+  }
+  return nullptr;
 }
 
 std::vector<Range> Heap::backed_stretches() const {

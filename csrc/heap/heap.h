@@ -81,6 +81,18 @@ class Heap {
   /// memory that is idle after `epoch`.
   Block& fuse(Block& first, Address end, Stream stream, Epoch epoch);
 
+  /// Cuts a withdrawn block after `size` bytes, and returns the rest.
+  Block& split_withdrawn(Block& withdrawn, Bytes size) { return cut(withdrawn, size); }
+  /// For a block that is in no index. `revive`, `hollow`, or `reassign` and `give_back` end it.
+  void set_aside(Block& block) {
+    block.state = BlockState::aside;
+    block.lane = &holes_;
+  }
+  void revive(Block& block, BlockState state, Stream stream) {
+    block.state = state;
+    reassign(block, stream);
+  }
+
   /// Turns `part` of a free block into a hole. `block` keeps whatever lies below the part.
   void punch(Block& block, Range part) { hollow(withdraw(block, part)); }
 
@@ -98,6 +110,9 @@ class Heap {
   /// The free blocks of every stream that have at least `size` bytes.
   [[nodiscard]] std::vector<Block*> free_blocks(Bytes size = 0) const;
   [[nodiscard]] bool has_free_blocks_besides(Stream stream) const;
+  [[nodiscard]] std::size_t streams_with_free_blocks() const;
+  /// The free block that contains `range`, or null. Linear in the free blocks that are that large.
+  [[nodiscard]] Block* free_block_around(Range range) const;
 
   /// The first block of each range, by address.
   [[nodiscard]] const std::map<Address, Block*>& ranges() const { return ranges_; }

@@ -45,9 +45,14 @@ class SizeIndex {
   /// The smallest block of at least `size`, lowest position first, or null.
   [[nodiscard]] Block* best_fit(Bytes size) const { return first_from(size, 0); }
 
+  /// The block that follows one of this index, or null.
+  [[nodiscard]] Block* after(const Block& block) const {
+    return first_from(block.size, block.position + 1);
+  }
+
   /// Appends the blocks of at least `size`, in order.
   void list(Bytes size, std::vector<Block*>& blocks) const {
-    for (Block* at = best_fit(size); at != nullptr; at = first_from(at->size, at->position + 1)) {
+    for (Block* at = best_fit(size); at != nullptr; at = after(*at)) {
       blocks.push_back(at);
     }
   }

@@ -13,6 +13,7 @@ class Journal {
   virtual void used(Address address, Stream stream) noexcept = 0;
   virtual void freed(Address address) noexcept = 0;
   virtual void step_ended() noexcept = 0;
+  virtual void cache_emptied() noexcept = 0;
 };
 
 }  // namespace torch_pool

@@ -75,6 +75,12 @@ class Ledger {
   void count_gained(const PoolId& pool, SizeClass kind, Bytes size, Place place);
   void count_released(const PoolId& pool, SizeClass kind, Bytes size, Place place);
 
+  /// Held bytes that now serve the other size class.
+  void count_reclassed(SizeClass from, SizeClass to, Bytes size) {
+    stats_.held_bytes.of(from).remove(size);
+    stats_.held_bytes.of(to).add(size);
+  }
+
   /// Adds to the history, and tells its trackers.
   void record(Record record);
 

@@ -63,7 +63,19 @@ std::optional<Bytes> Budget::room_on_credit(Bytes wanted) const {
 
 void Budget::note_growth(Bytes size, std::optional<Bytes> device_free) {
   credit_ = surplus(credit_, size);
-  if (device_free) owed_ = std::min(owed_ + size, surplus(headroom_, *device_free));
+  if (!device_free) return;
+  owed_ = std::min(owed_ + size, surplus(headroom_, *device_free));
+  if (owed_ > 0 && std::exchange(has_repaid_, false) && !keeps_headroom()) ++times_borrowed_back_;
+}
+
+void Budget::note_release(Bytes size) {
+  has_repaid_ = has_repaid_ || owed_ > 0;
+  owed_ = surplus(owed_, size);
+}
+
+void Budget::stop_keeping_headroom() {
+  times_borrowed_back_ = 0;
+  has_repaid_ = false;
 }
 
 void Budget::unreserve(Bytes size) {

@@ -70,7 +70,10 @@ class Budget {
   [[nodiscard]] Bytes owed() const { return owed_; }
   /// `device_free` is given for growth that may have reached into the headroom.
   void note_growth(Bytes size, std::optional<Bytes> device_free);
-  void note_release(Bytes size) { owed_ = surplus(owed_, size); }
+  void note_release(Bytes size);
+  /// Whether the job has borrowed the headroom back so often that it had better keep it.
+  [[nodiscard]] bool keeps_headroom() const { return times_borrowed_back_ >= 2; }
+  void stop_keeping_headroom();
 
   // Reservations are a floor on the bytes held. A paused space takes its part of the floor along.
 
@@ -97,6 +100,8 @@ class Budget {
   const DeviceTraits traits_;
   const Stats& stats_;
   Bytes owed_ = 0;
+  int times_borrowed_back_ = 0;
+  bool has_repaid_ = false;
   Bytes limit_ = kUnlimited;
   Bytes headroom_ = 0;
   Bytes spill_limit_ = 0;

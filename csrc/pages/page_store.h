@@ -10,6 +10,7 @@ namespace torch_pool {
 struct PageStore {
   PageStore(PageCalls& driver, const Stats& stats, ActivityLog& activity)
       : driver(driver),
+        activity(activity),
         budget(driver.traits(), stats),
         mapper(driver, activity),
         supply(driver, mapper, budget, activity) {}
@@ -18,6 +19,7 @@ struct PageStore {
   [[nodiscard]] Bytes stale_bytes() const { return surplus(mapper.mapped_bytes(), table.bytes()); }
 
   PageCalls& driver;
+  ActivityLog& activity;
   Budget budget;
   PageTable table;
   Mapper mapper;

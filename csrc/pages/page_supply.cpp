@@ -37,6 +37,8 @@ void PageSupply::release(Batch batch) {
   std::unique_lock lock(mutex_);
   std::ranges::move(std::exchange(refused_, {}), std::back_inserter(batch));
   lock.unlock();
+  if (batch.empty()) return;
+  const ActivityLog::Timer timer(activity_);
   std::erase_if(batch, [&](const Leaving& leaving) {
     return driver_.attempt([&] {
       mapper_.unmap_everywhere(*leaving.page);

@@ -4,15 +4,19 @@ namespace torch_pool {
 
 void PageTable::put(Address home, std::unique_ptr<Page> page) {
   bytes_ += page->size;
-  TP_CHECK(homes_.emplace(home, std::move(page)).second, "two pages have one home");
+  by_size_[page->size].insert(home);
+  TP_CHECK(homes_.emplace(home, Entry{std::move(page), Stamp{++changes_}}).second,
+           "two pages have one home");
 }
 
 Pages PageTable::take(Range range) {
   Pages taken;
   for (auto at = homes_.lower_bound(range.start); at != homes_.end() && at->first < range.end();
        at = homes_.erase(at)) {
-    bytes_ -= at->second->size;
-    taken.push_back(std::move(at->second));
+    bytes_ -= at->second.page->size;
+    by_size_[at->second.page->size].erase(at->first);
+    taken.push_back(std::move(at->second.page));
+    ++changes_;
   }
   return taken;
 }
@@ -20,7 +24,8 @@ Pages PageTable::take(Range range) {
 Home PageTable::home_at(Address address) const {
   const auto above = homes_.upper_bound(address);
   TP_CHECK(above != homes_.begin(), "the address has no page");
-  const auto& [start, page] = *std::prev(above);
+  const Address start = std::prev(above)->first;
+  const Page* page = std::prev(above)->second.page.get();
   TP_CHECK(address < start + page->size, "the address has no page");
   return {{start, page->size}, page->place};
 }
@@ -28,10 +33,31 @@ Home PageTable::home_at(Address address) const {
 std::vector<Home> PageTable::homes_in(Range range) const {
   std::vector<Home> found;
   for (auto at = homes_.lower_bound(range.start);
-       at != homes_.end() && at->first + at->second->size <= range.end(); ++at) {
-    found.push_back({{at->first, at->second->size}, at->second->place});
+       at != homes_.end() && at->first + at->second.page->size <= range.end(); ++at) {
+    found.push_back({{at->first, at->second.page->size}, at->second.page->place});
   }
   return found;
+}
+
+std::optional<Home> PageTable::last_home_in(Range range, Bytes largest) const {
+  std::optional<Address> last;
+  for (const auto& [size, homes] : by_size_) {
+    if (size > std::min(largest, range.size)) break;
+    const auto above = homes.upper_bound(range.start + (range.size - size));
+    if (above != homes.begin() && *std::prev(above) >= last.value_or(range.start))
+      last = *std::prev(above);
+  }
+  return last ? std::optional(home_at(*last)) : std::nullopt;
+}
+
+bool PageTable::is_unchanged_since(Stamp stamp, Range range) const {
+  if (stamp == now()) return true;
+  Address cursor = range.start;
+  for (auto at = homes_.find(cursor); cursor < range.end(); ++at) {
+    if (at == homes_.end() || at->first != cursor || at->second.since > stamp) return false;
+    cursor = cursor + at->second.page->size;
+  }
+  return true;
 }
 
 Range PageTable::whole_pages_in(Range range) const {
@@ -52,7 +78,9 @@ void PageTable::check_invariants(std::span<const Range> backed, Bytes on_host) c
     TP_CHECK(cursor == range.end(), "a page sticks out into a hole");
   }
   TP_CHECK(homes == homes_.size(), "a page is lost or counted twice");
-  for (const auto& [home, page] : homes_) on_host -= page->place == Place::host ? page->size : 0;
+  for (const auto& [home, entry] : homes_) {
+    on_host -= entry.page->place == Place::host ? entry.page->size : 0;
+  }
   TP_CHECK(on_host == 0, "host bytes drifted");
 }
 

@@ -20,7 +20,8 @@ struct Hooks {
   /// Called when a request cannot be met. Its result is asked for remedies until it says no.
   std::function<Remedy()> recover{};
   std::function<void(const Shortage&)> failed{};
-  /// Asks for `repay_headroom` and `tidy_spill` to be called soon. It must not throw.
+  /// Asks for `watch_kept_headroom`, `repay_headroom` and `tidy_spill` to be called soon. It must
+  /// not throw.
   std::function<void()> wants_tidying = [] {};
 };
 

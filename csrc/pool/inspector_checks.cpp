@@ -54,16 +54,28 @@ void Inspector::check_blocks() const {
   TP_CHECK(requested == stats.requested_bytes.all.current, "requested bytes drifted");
   TP_CHECK(backed == arena_.ledger().backed(), "held bytes drifted");
   TP_CHECK(addresses == pages_.budget.addresses(), "reserved addresses drifted");
+  Bytes tails = 0;
+  arena_.loans().for_each_out([&](const Loan& loan) { tails += loan.size - loan.head->size; });
   TP_CHECK(!arena_.transit().is_idle() ||
-               bytes[BlockState::withdrawn_free] + bytes[BlockState::withdrawn_hole] == 0,
+               bytes[BlockState::withdrawn_free] + bytes[BlockState::withdrawn_hole] == tails,
            "a block was withdrawn and never put back");
 }
 
 void Inspector::check_pages() const {
   std::vector<Range> present;
   Bytes paused = 0;
+  // The pages of a loan keep their homes with the lenders.
+  Stash::Pages loaned;
+  arena_.loans().for_each_out([&](const Loan& loan) {
+    loaned.emplace(loan.head->address, Stash::Page{loan.size});
+    for (const Loan::Extent& extent : loan.extents) {
+      TP_CHECK(extent.lent->state == BlockState::aside, "a page is in use at two addresses");
+      present.push_back(extent.pages);
+    }
+  });
   for (const Space& space : arena_.spaces().all()) {
-    const Stash::Pages& absent = pauser_.absent_pages(space);
+    const bool has_loans = space.is_main() && !loaned.empty();
+    const Stash::Pages& absent = has_loans ? loaned : pauser_.absent_pages(space);
     for (const Area* area : space.areas(Backing::paged)) {
       for (Range rest : area->backed_stretches()) {
         for (auto page = absent.lower_bound(rest.start);
@@ -71,7 +83,7 @@ void Inspector::check_pages() const {
           if (page->first > rest.start) present.push_back({rest.start, page->first - rest.start});
           const Address end = page->first + page->second.size;
           rest = {end, rest.end() - end};
-          paused += page->second.size;
+          paused += has_loans ? 0 : page->second.size;
         }
         if (rest.size > 0) present.push_back(rest);
       }

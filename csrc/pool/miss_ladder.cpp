@@ -16,7 +16,7 @@ void MissLadder::apply(const Settings& settings) {
       settings.max_pending ? settings.max_pending->of(pages_.driver.traits().capacity) : kUnlimited;
 }
 
-std::optional<Receipt> MissLadder::catch_up(const Miss& miss, const Request& request) {
+std::optional<Receipt> MissLadder::catch_up(Miss& miss, const Request& request) {
   order_.captures.refresh(miss.caller.stream);
   pages_.supply.release();
   order_.pending.catch_up_on({&order_.driver, miss.caller.stream});
@@ -25,11 +25,35 @@ std::optional<Receipt> MissLadder::catch_up(const Miss& miss, const Request& req
   if (Block* block = miss.area->best_fit(miss.size, miss.caller.stream)) {
     return arena_.take(*block, miss.size, request);
   }
-  const bool wants_fence = !miss.capturing && planner_.could_use_fence(miss);
+  miss.point = planner_.point_of(miss.size);
+  if (auto receipt = take_loan(miss, request)) return receipt;
+  const bool wants_fence = !miss.capturing && planner_.wants_fence(miss);
   lock.unlock();
   if (wants_fence) order_.timeline.record(miss.caller.stream);
   order_.timeline.poll();
-  return std::nullopt;
+  if (!wants_fence) return std::nullopt;
+  lock = arena_.lock_present(*miss.space);
+  return take_loan(miss, request);
+}
+
+std::optional<Receipt> MissLadder::take_loan(const Miss& miss, const Request& request) {
+  if (!miss.space->is_main() || miss.area->backing != Backing::paged || miss.capturing)
+    return std::nullopt;
+  const Loan* loan = arena_.loans().take(miss.point, miss.size, miss.caller.stream);
+  if (loan == nullptr) return std::nullopt;
+  activity_.count(&Activity::loans_repeated);
+  return arena_.hand_out(*loan, request);
+}
+
+/// A small block that outlives its neighbours would keep a large page from the rest of the job.
+void MissLadder::cut_a_large_page(const Miss& miss) {
+  if (const Arena::Lock lock = arena_.lock(); miss.capturing || !planner_.wants_smaller_pages(miss))
+    return;
+  if (reclaimer_.release_pages(kMainPool, 1, miss.caller) > 0) return;
+  if (!order_.timeline.outstanding().empty()) return;
+  order_.timeline.record(miss.caller.stream);
+  order_.timeline.poll();
+  reclaimer_.release_pages(kMainPool, 1, miss.caller);
 }
 
 std::optional<Receipt> MissLadder::climb(Miss& miss, const Request& request) {
@@ -39,6 +63,7 @@ std::optional<Receipt> MissLadder::climb(Miss& miss, const Request& request) {
   if (has_many_stale_mappings()) reclaimer_.release_addresses(kEveryArea);
   miss.may_move = !has_many_stale_mappings();
   reclaimer_.shrink_to_limit(miss.caller);
+  cut_a_large_page(miss);
   if (auto receipt = try_serve(miss, request)) return receipt;
   miss.at_limit = true;
   return serve_at_limit(miss, request);
@@ -48,7 +73,10 @@ std::optional<Receipt> MissLadder::try_serve(Miss& miss, const Request& request)
   std::optional<Receipt> receipt;
   const bool served = grower_.grow(miss, {[&] { return planner_.for_request(miss); },
                                           [&](Block* block, Address /*start*/) {
-                                            receipt = arena_.take(*block, miss.size, request);
+                                            const Loan* loan = loan_of(*block);
+                                            receipt = loan != nullptr
+                                                          ? arena_.hand_out(*loan, request)
+                                                          : arena_.take(*block, miss.size, request);
                                           }});
   return served ? receipt : std::nullopt;
 }
@@ -71,6 +99,7 @@ std::optional<Receipt> MissLadder::serve_at_limit(Miss& miss, const Request& req
   if (!could_fit(miss)) return std::nullopt;
   if (!miss.may_move && reclaimer_.drain()) reclaimer_.release_addresses(kEveryArea);
   if (auto receipt = catch_up(miss, request)) return receipt;
+  cut_a_large_page(miss);
   if (auto receipt = serve_behind_waits(miss, request)) return receipt;
   if (auto receipt = borrow(miss, request)) return receipt;
 

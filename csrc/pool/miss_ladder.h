@@ -21,12 +21,15 @@ class MissLadder {
 
   /// Needs the lock.
   void apply(const Settings& settings);
-  /// Takes back finished frees, and returns a free block if one fits now.
-  [[nodiscard]] std::optional<Receipt> catch_up(const Miss& miss, const Request& request);
+  /// Takes back finished frees, and serves the miss if a free block or a remembered loan will do.
+  [[nodiscard]] std::optional<Receipt> catch_up(Miss& miss, const Request& request);
   /// Goes on from there. Empty if every remedy has failed.
   [[nodiscard]] std::optional<Receipt> climb(Miss& miss, const Request& request);
 
  private:
+  /// Needs the lock.
+  [[nodiscard]] std::optional<Receipt> take_loan(const Miss& miss, const Request& request);
+  void cut_a_large_page(const Miss& miss);
   [[nodiscard]] std::optional<Receipt> try_serve(Miss& miss, const Request& request);
   void limit_pending(const Miss& miss);
   [[nodiscard]] bool has_many_stale_mappings();

@@ -30,8 +30,9 @@ Pool::Pool(std::shared_ptr<Driver> driver, const Settings& settings, Hooks hooks
   const bool spilled = area_of(*block).space.role == Role::spill;
   Block& freed = arena_.retire(*block, origin);
   const Receipt receipt = arena_.receipt(range);
-  if (!freed.is_free() || spilled || pages_.budget.owed() > 0) [[unlikely]] {
-    const Chores chores{freed.is_free() ? nullptr : &freed, spilled,
+  const bool is_pending = freed.state == BlockState::pending;
+  if (is_pending || spilled || pages_.budget.owed() > 0) [[unlikely]] {
+    const Chores chores{is_pending ? &freed : nullptr, spilled,
                         pages_.budget.owed() > 0 && headroom_.is_helped_by(freed)};
     lock.unlock();
     do_chores(chores);
@@ -150,16 +151,21 @@ void Pool::unreserve(Bytes size) {
 
 void Pool::trim(const Caller& caller, const PoolId& only) {
   order_.captures.refresh(caller.stream);
+  Arena::Lock lock = arena_.lock();
+  const Bytes held = ledger_.held();
+  lock.unlock();
   reclaimer_.drain_if_useful(only);
   if (only == kMainPool) reclaimer_.release_idle_host_pages(caller);
   reclaimer_.release_idle(caller, only);
   reclaimer_.drop_empty_pools();
   if (only != kMainPool) return;
   activity_.count(&Activity::trims);
-  const Arena::Lock lock = arena_.lock();
+  lock.lock();
   Footprint& main = arena_.spaces().main().paged;
   main.peak_used = main.used;
-  planner_.forget_loops();
+  pages_.budget.stop_keeping_headroom();
+  if (Journal* journal = ledger_.journal()) journal->cache_emptied();
+  planner_.note_trim(surplus(held, ledger_.held()));
   forget_idle_streams();
 }
 

@@ -62,6 +62,7 @@ class Pool {
   /// Returns idle memory to the device: all of it, or that of one released private pool.
   void trim(const Caller& caller, const PoolId& only = kMainPool);
   bool repay_headroom() { return headroom_.repay(); }
+  bool watch_kept_headroom() { return headroom_.watch_for_quiet(); }
   bool tidy_spill() { return spiller_.tidy(); }
   /// Nothing may use a spilled block meanwhile.
   Bytes unspill(const Caller& caller = {}) { return spiller_.unspill(caller); }
@@ -125,7 +126,7 @@ class Pool {
   Ledger ledger_;
   StreamOrder order_{driver_, activity_};
   PageStore pages_{*driver_, ledger_.stats(), activity_};
-  Arena arena_{ledger_, order_};
+  Arena arena_{ledger_, order_, pages_.table};
   Observation observation_{arena_, activity_};
   Planner planner_{arena_, pages_, order_.timeline};
   Grower grower_{arena_, pages_, order_, *driver_, planner_, activity_};

@@ -95,9 +95,17 @@ void Supplier::before_miss() {
     wants_preparing_ = false;
   }
   parts_.spiller.probe();
+  give_warnings();
+}
+
+void Supplier::give_warnings() {
+  const std::chrono::nanoseconds moving(parts_.activity.read().move_nanoseconds);
   Arena::Lock lock = parts_.arena.lock();
   const std::optional<std::string> complaint = parts_.arena.ledger().take_complaint();
+  const std::optional<double> share = move_cost_.check(MoveCost::Clock::now(), moving);
   lock.unlock();
+  if (share)
+    hooks_.warn(describe_move_cost(parts_.pages.driver.traits().ordinal, *share, was_at_limit_));
   if (complaint)
     hooks_.warn("An observer of torch_pool's allocations failed, and was ignored: " + *complaint);
 }
@@ -132,7 +140,9 @@ std::optional<Receipt> Supplier::try_ladder(Miss& miss, const Request& request) 
   const Tally& held = parts_.arena.ledger().stats().held_bytes.all;
   if (held.current == held.peak) parts_.inspector.sample_stranded();
   lock.unlock();
-  return parts_.ladder.climb(miss, request);
+  const std::optional<Receipt> receipt = parts_.ladder.climb(miss, request);
+  was_at_limit_ = miss.at_limit;
+  return receipt;
 }
 
 void Supplier::reserve(Bytes size, const Caller& caller) {
@@ -209,7 +219,6 @@ void Supplier::fail(Bytes size, const Caller& caller, Bytes spill_limit) {
   if (hooks_.failed) hooks_.failed(error.shortage());
   parts_.activity.count(&Activity::failures);
   const Arena::Lock lock = parts_.arena.lock();
-  parts_.planner.forget_loops();  // The request counted towards a peak that never came.
   parts_.arena.log(Action::out_of_memory, {Address{error.shortage().device_free}, size},
                    parts_.arena.spaces().main().area(Backing::paged, size_class_of(size)), caller);
   throw OutOfMemory(error);

@@ -4,6 +4,7 @@
 #include "pool/hooks.h"
 #include "pool/inspector.h"
 #include "pool/miss_ladder.h"
+#include "pool/move_cost.h"
 
 namespace torch_pool {
 
@@ -41,6 +42,7 @@ class Supplier {
 
  private:
   void before_miss();
+  void give_warnings();
   [[nodiscard]] std::optional<Receipt> serve(Miss& miss, const Request& request);
   [[nodiscard]] std::optional<Receipt> try_ladder(Miss& miss, const Request& request);
   [[nodiscard]] bool try_reserve(Bytes size, const Caller& caller);
@@ -57,6 +59,8 @@ class Supplier {
   Parts parts_;
   const Hooks& hooks_;
   std::atomic<bool> wants_preparing_{false};
+  std::atomic<bool> was_at_limit_{false};  ///< The latest miss that the ladder was climbed for.
+  MoveCost move_cost_;                     ///< Under the pool's lock.
 };
 
 }  // namespace torch_pool

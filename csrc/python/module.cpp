@@ -26,6 +26,7 @@ py::dict to_python(const Stats& stats) {
   fields["pages_released"] = activity.pages_released;
   fields["pages_moved"] = activity.pages_moved;
   fields["driver_calls"] = activity.driver_calls();
+  fields["driver_microseconds"] = activity.driver_nanoseconds / 1000;
   fields["stream_waits"] = activity.stream_waits;
   fields["host_waits"] = activity.host_waits;
   fields["ignored_driver_errors"] = stats.ignored_driver_errors;

@@ -111,6 +111,10 @@ class Player {
       case TraceEvent::Kind::step:
         end_step();
         break;
+      case TraceEvent::Kind::empty_cache:
+        pool_.trim({});
+        held_ = pool_.stats().held_bytes.all.current;
+        break;
     }
   }
 

@@ -25,6 +25,8 @@ std::string quote(std::string_view word) {
 
 class Parser {
  public:
+  explicit Parser(int version) : version_(version) {}
+
   void read_line(std::string_view line) {
     if (line.size() > kLongestLine)
       throw Error("longer than " + std::to_string(kLongestLine) + " bytes");
@@ -47,6 +49,10 @@ class Parser {
   TraceEvent read_event(std::string_view kind) {
     using Kind = TraceEvent::Kind;
     if (kind == "s") return {Kind::step};
+    if (kind == "e" && version_ < 2) {
+      throw Error("event 'e' needs a first line of '" + std::string(kVersionLabel) + "2'");
+    }
+    if (kind == "e") return {Kind::empty_cache};
     if (kind == "a") {
       const Bytes size = read_number("a size in bytes");
       if (size > kMostLive - live_) throw Error("the size is too large");
@@ -56,7 +62,8 @@ class Parser {
       return {Kind::allocate, read_stream(), sizes_.size() - 1, size};
     }
     if (kind != "f" && kind != "u") {
-      throw Error("unknown event " + quote(kind) + "; expected a, f, u or s");
+      throw Error("unknown event " + quote(kind) +
+                  (version_ < 2 ? "; expected a, f, u or s" : "; expected a, f, u, s or e"));
     }
     const std::size_t number = read_number("the number of an allocation");
     const auto name = [&] { return "allocation " + std::to_string(number); };
@@ -95,6 +102,7 @@ class Parser {
     return word;
   }
 
+  int version_;
   Trace trace_;
   std::string_view rest_;
   std::vector<std::optional<Bytes>> sizes_;  ///< Empty once freed.
@@ -109,25 +117,26 @@ std::string_view trimmed(std::string_view text) {
 }
 
 /// A file with no version is of the first.
-void require_known_version(std::string_view header) {
-  if (!header.starts_with(kVersionLabel)) return;
+int version_of(std::string_view header) {
+  if (!header.starts_with(kVersionLabel)) return 1;
   header.remove_prefix(kVersionLabel.size());
   const std::string_view version = header.substr(0, header.find_first_of(", \t\r\n"));
-  if (version == "1") return;
+  if (version == "1" || version == "2") return version[0] - '0';
   throw Error("the trace has format version " + quote(version) +
-              ", and this release reads version 1; upgrade torch_pool");
+              ", and this release reads versions 1 and 2; upgrade torch_pool");
 }
 
 }  // namespace
 
 Trace parse_trace(std::string_view text) {
   const std::string_view content = trimmed(text);
-  require_known_version(content);
+  const int version = version_of(content);
+  const std::string recording = std::string(kVersionLabel) + std::to_string(version) + ", recorded";
   const bool is_cut =
-      content.starts_with(kRecordingHeader) && text.rfind("\n# end") == std::string_view::npos;
+      content.starts_with(recording) && text.rfind("\n# end") == std::string_view::npos;
   // Half a line could pass for a whole one, with a shorter number.
   if (is_cut) text = text.substr(0, text.rfind('\n') + 1);
-  Parser parser;
+  Parser parser(version);
   for (std::size_t number = 1; !text.empty(); ++number) {
     const std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(line.size() + 1, text.size()));

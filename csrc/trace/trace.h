@@ -13,12 +13,12 @@ inline constexpr Bytes kLongestLine = kMiB;
 inline constexpr std::size_t kMostStreams = 1024;
 
 /// The first line of a recording. Only such a file may end in the middle of a line.
-inline constexpr std::string_view kRecordingHeader = "# torch_pool trace, version 1, recorded";
+inline constexpr std::string_view kRecordingHeader = "# torch_pool trace, version 2, recorded";
 /// In the order of `TraceEvent::Kind`.
-inline constexpr std::string_view kEventLetters = "afus";
+inline constexpr std::string_view kEventLetters = "afuse";
 
 struct TraceEvent {
-  enum class Kind : std::uint8_t { allocate, free, use, step };
+  enum class Kind : std::uint8_t { allocate, free, use, step, empty_cache };
 
   Kind kind = Kind::step;
   std::uint32_t stream = 0;    ///< An index below `Trace::streams`. Zero is the default stream.

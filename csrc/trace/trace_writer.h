@@ -40,6 +40,9 @@ class TraceWriter final : public Journal {
   void step_ended() noexcept override {
     if (thread_.joinable()) add({TraceEvent::Kind::step});
   }
+  void cache_emptied() noexcept override {
+    if (thread_.joinable()) add({TraceEvent::Kind::empty_cache});
+  }
 
  private:
   struct Entry {

@@ -87,7 +87,8 @@ def test_a_trace_reads_the_same_however_it_was_saved(replay, saved):
         (f"a {2**63} 0\n", "line 1: the size is too large"),
         (b"\x89\x04\x95", "line 1: unknown event"),
         (b"\x80\x04\x95", "the pickle is damaged"),
-        ("# torch_pool trace, version 2\na 1 0\n", "format version '2'"),
+        ("# torch_pool trace, version 3\na 1 0\n", "format version '3'"),
+        ("a 1 0\ne\n", "line 2: event 'e' needs a first line"),
         (lzma.compress(TRACE.encode())[:-20], "cannot be read"),
     ],
 )

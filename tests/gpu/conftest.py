@@ -10,7 +10,7 @@ from support import ROOT, compile_library
 import torch_pool
 from torch_pool._core.gpus import missing_cuda
 
-DEFAULTS = {"page_size": "auto", "slack": "0.5%", "max_pending": "off", "budget": "off"}
+DEFAULTS = {"page_size": "auto", "slack": "auto", "max_pending": "off", "budget": "off"}
 DEFAULTS |= {
     "headroom": "auto",
     "on_oom": "fail",

@@ -8,7 +8,7 @@ import torch_pool
 from torch_pool._cli import main
 from torch_pool._tracing.recording import files_for
 
-RECORDED = (ROOT / "tests/data/version-1.trace").read_text()
+RECORDED = (ROOT / "tests/data/version-2.trace").read_text()
 
 JOB = """
 import os, sys, time, torch_pool
@@ -28,6 +28,22 @@ def report(capsys):
     return read
 
 
+def test_a_recording_of_version_1_still_opens_whole_or_cut(report, tmp_path):
+    path = ROOT / "tests/data/version-1.trace"
+    whole = report(path)
+    assert (whole["events"], whole["cut_short"]) == (6, False)
+    (tmp_path / "cut.trace").write_text(path.read_text().removesuffix("2\n# end\n"))
+    cut = report(tmp_path / "cut.trace")
+    assert (cut["events"], cut["cut_short"]) == (5, True)
+
+
+def test_a_replay_empties_the_cache_where_the_job_did(report, tmp_path):
+    path = tmp_path / "emptied.trace"
+    path.write_text(f"# torch_pool trace, version 2\na {32 * MIB} 0\nf 0\ne\na {32 * MIB} 0\n")
+    pages = report(path)["pages"]
+    assert (pages["created"], pages["released"]) == (8, 4)
+
+
 def test_the_format_of_a_recording(tmp_path):
     device = torch_pool.SimulatedDevice("1GiB", trace=tmp_path / "job.trace")
     memory = torch_pool.MemoryManager(device)
@@ -35,6 +51,7 @@ def test_the_format_of_a_recording(tmp_path):
     memory.d_malloc(20 * MIB, stream=77)
     memory.d_free(first)
     torch_pool.mark_step(device)
+    torch_pool.guard(device).empty_cache()
     memory.d_free(memory.d_malloc(1000))
     torch_pool.guard(device).configure(trace="off")
     assert (tmp_path / "job.trace").read_text() == RECORDED

@@ -36,6 +36,7 @@ class Stats:
     paused_bytes: int = 0
     host_bytes: int = 0
     ignored_driver_errors: int = 0
+    driver_microseconds: int = 0
 
 
 def stats(device: DeviceLike = None) -> Stats:
@@ -82,4 +83,5 @@ def format_activity(s: Stats) -> str:
 
 def format_stats(s: Stats) -> str:
     rows = (f"{name:<9}{now:>13}{peak:>13}  {text}" for name, now, peak, text in memory_rows(s))
-    return "\n".join([f"{'now':>22}{'peak':>13}", *rows, format_activity(s)])
+    time = f"time in driver calls: {s.driver_microseconds / 1000:,.1f} ms"
+    return "\n".join([f"{'now':>22}{'peak':>13}", *rows, format_activity(s), time])

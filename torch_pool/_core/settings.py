@@ -36,6 +36,10 @@ def _parse_page_size(value: object) -> int | None:
     return size
 
 
+def _parse_slack(value: object) -> float | None:
+    return None if _word(value) == "auto" else parse_share(value)
+
+
 def _parse_cap(value: object) -> Size | None:
     return None if _word(value) in ("off", "none") else parse_size(value)
 
@@ -66,10 +70,10 @@ def _parse_trace_file(value: object) -> str | None:
     return path
 
 
-# The defaults are in csrc/pool/settings.h, and docs/settings.md explains each.
+# The defaults are in csrc/base/settings.h, and docs/settings.md explains each.
 _PARSERS: dict[str, Callable[[object], object]] = {
     "page_size": _parse_page_size,
-    "slack": parse_share,
+    "slack": _parse_slack,
     "max_pending": _parse_cap,
     "fences": _parse_switch,
     "virtual_memory": _parse_switch,

@@ -47,7 +47,8 @@ TEST(an_arena_alone_hands_out_and_takes_back_blocks) {
   ActivityLog activity;
   Ledger ledger;
   StreamOrder order(device, activity);
-  Arena arena(ledger, order);
+  const PageTable table;
+  Arena arena(ledger, order, table);
   const Request request{1000};
   Area& area = *arena.find_area(request);
   Block& segment = area.add_segment({Address{kGiB}, 2 * kMiB}, kMain);

@@ -174,5 +174,22 @@ TEST(nothing_new_takes_memory_while_everything_is_paused) {
   rig.finish();
 }
 
+TEST(a_region_that_is_resumed_again_and_again_gets_large_pages) {
+  Rig rig(4 * kGiB);
+  const Tag tag = make_tag("lent again and again");
+  const Range small = rig.stamp(3 * kMiB, 1, tag);
+  const Range large = rig.stamp(256 * kMiB, 2, tag);
+  std::uint64_t created = 0;
+  for (int round = 0; round < 2; ++round) {
+    rig.pool.pause(tag, Contents::keep);
+    created = rig.activity().pages_created;
+    rig.pool.resume(tag);
+    rig.pool.check_invariants();
+  }
+  EXPECT_LE(rig.activity().pages_created - created, 10);
+  EXPECT(rig.holds(small, 1) && rig.holds(large, 2));
+  rig.finish();
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

@@ -178,5 +178,17 @@ TEST(threads_that_allocate_first_at_once_all_find_the_reservation_made) {
   EXPECT_EQ(job.device->used(), 512 * kMiB);
 }
 
+TEST(threads_let_a_job_keep_headroom_that_it_needs_in_every_step_until_it_goes_quiet) {
+  Guarded job({.headroom = Quantity{128 * kMiB}});
+  const auto step = [&] {
+    job.memory.free(job.memory.allocate(kGiB, kMain));
+    return job.guard->pool().stats().activity.driver_calls();
+  };
+  for (int round = 0; round < 4; ++round) step();
+  const std::uint64_t calls = step();
+  EXPECT_EQ(step(), calls);
+  EXPECT(soon([&] { return job.device->free_memory() == 128 * kMiB; }));
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

@@ -88,7 +88,7 @@ TEST(threads_hit_free_and_read_statistics_while_any_driver_call_is_held_open) {
                            "stream_wait",       "host_wait",
                            "synchronize",       "is_capturing",
                            "free_memory",       "copy"}) {
-    if (!calls.contains(call)) fail(std::string("no call of ") + call + " was held open");
+    if (!calls.contains(call)) fail(std::string(call).append(" was never held open"));
   }
   rig.finish();
 }

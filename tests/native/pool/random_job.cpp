@@ -40,6 +40,11 @@ RandomJob::RandomJob(Pool& pool, SimDriver& device, const Options& options)
       last_owner_((options.number + 1) << 24U),
       owed_(kStreams),
       region_(make_tag("job " + std::to_string(options.number))) {
+  if (options.has_external_stream) {
+    streams_.push_back(device_.create_external_stream());
+    // The pool can protect only the streams that it has heard of.
+    anchor_ = pool_.allocate({1, {streams_[0]}}).block;
+  }
   while (streams_.size() < kStreams + 1) streams_.push_back(device_.create_stream());
 }
 
@@ -74,6 +79,8 @@ void RandomJob::take_usual_step() {
     share_with_record_stream();
   } else if (roll < 75) {
     share_without_record_stream();
+  } else if (roll < 76) {
+    run_loop();
   } else if (roll < 93) {
     device_.advance(streams_[below(kStreams)], below(12));
   } else if (roll < 95 && options_.captures) {
@@ -92,6 +99,7 @@ void RandomJob::finish() {
   while (!tensors_.empty()) drop_tensor();
   while (!graphs_.empty()) drop_graph();
   for (const Range& orphan : orphans_) free(orphan);
+  if (anchor_) free(*anchor_);
   owed_.clear();
   pool_.unreserve(std::exchange(reserved_, 0));
 }
@@ -159,9 +167,9 @@ void RandomJob::call_pool(const Call& call) {
   in_pool = false;
 }
 
-std::optional<Range> RandomJob::allocate(Stream stream, Backing backing, Tag region) {
+std::optional<Range> RandomJob::allocate(Bytes size, Stream stream, Backing backing, Tag region) {
   std::optional<Range> range;
-  const Request request{any_size(), {stream}, backing, region};
+  const Request request{size, {stream}, backing, region};
   call_pool([&] { range = pool_.allocate(request).block; });
   return range;
 }
@@ -194,24 +202,55 @@ void RandomJob::hand_over(const Tensor& tensor, std::size_t to) {
   check_on(to, tensor);
 }
 
-void RandomJob::make_tensor() {
-  const std::size_t stream = below(kStreams);
-  const bool in_region = options_.world != nullptr && !is_paused_ && below(4) == 0;
-  const auto range = allocate(streams_[stream], below(20) == 0 ? Backing::plain : Backing::paged,
-                              in_region ? region_ : nullptr);
-  if (!range) return;
-  const Tensor tensor = tensors_.emplace_back(Tensor{*range, stream, ++last_owner_, in_region});
+std::optional<RandomJob::Tensor> RandomJob::write_tensor(Bytes size, std::size_t stream,
+                                                         Backing backing, bool in_region) {
+  const auto range = allocate(size, streams_[stream], backing, in_region ? region_ : nullptr);
+  if (!range) return std::nullopt;
+  const Tensor tensor{*range, stream, ++last_owner_, in_region};
   device_.launch(ready(stream), tensor.range, tensor.owner, [tensor](const SimMemory& memory) {
     for_each_stamp(tensor.range, tensor.owner,
                    [&](Address address, const Stamp& stamp) { memory.store(address, stamp); });
   });
+  return tensor;
+}
+
+void RandomJob::make_tensor() {
+  const std::size_t stream = below(kStreams);
+  const bool in_region = options_.world != nullptr && !is_paused_ && below(4) == 0;
+  const Backing backing = below(20) == 0 ? Backing::plain : Backing::paged;
+  if (const auto tensor = write_tensor(any_size(), stream, backing, in_region))
+    tensors_.push_back(*tensor);
+}
+
+void RandomJob::drop(const std::optional<Tensor>& tensor) {
+  if (!tensor) return;
+  check_on(tensor->stream, *tensor);
+  free(tensor->range);
 }
 
 void RandomJob::drop_tensor() {
-  if (tensors_.empty()) return;
-  const Tensor tensor = take_at(tensors_, below(tensors_.size()));
-  check_on(tensor.stream, tensor);
-  free(tensor.range);
+  if (!tensors_.empty()) drop(take_at(tensors_, below(tensors_.size())));
+}
+
+/// The same few steps again and again, so that the pool makes loans. The last large tensor stays.
+void RandomJob::run_loop() {
+  const Bytes size = (4 * kMiB) + below(16 * kMiB);
+  const std::size_t stream = below(kStreams);
+  const std::size_t joining = below(4) == 0 ? below(kStreams) : stream;
+  for (std::size_t left = 3 + below(5); left > 0; --left) {
+    std::array<std::optional<Tensor>, 6> parts;
+    for (auto& part : parts) part = write_tensor(size, stream);
+    for (std::size_t at = 0; at < parts.size(); at += 2) drop(parts.at(at));
+    const std::optional<Tensor> large = write_tensor(3 * size, joining);
+    if (large && below(6) == 0) {
+      const std::size_t to = below(kStreams);
+      hand_over(*large, to);
+      call_pool([&] { EXPECT(pool_.record_stream(large->range.start, device_, streams_[to])); });
+    }
+    large&& left == 1 ? tensors_.push_back(*large) : drop(large);
+    for (std::size_t at = 1; at < parts.size(); at += 2) drop(parts.at(at));
+    device_.advance(streams_[below(kStreams)], below(40));
+  }
 }
 
 void RandomJob::share_with_record_stream() {
@@ -241,7 +280,7 @@ void RandomJob::capture_graph() {
   Capture capture(pool_, device_, graph.id, {stream});
   in_pool = false;
   for (std::size_t left = below(8); left > 0; --left) {
-    if (const auto range = allocate(stream, Backing::paged)) {
+    if (const auto range = allocate(any_size(), stream, Backing::paged)) {
       graph.touched.push_back(*range);
       below(4) == 0 ? graph.outputs.push_back(*range) : free(*range);
     }
@@ -284,7 +323,7 @@ void RandomJob::change_settings() {
   };
   const Settings chosen{
       .page_size = now_and_then(2 * kMiB * (1 + below(3))),
-      .slack = 0.01 * static_cast<double>(below(3)),
+      .slack = below(4) == 0 ? std::nullopt : std::optional(0.01 * static_cast<double>(below(3))),
       .max_pending = now_and_then(Quantity{below(capacity / 8)}),
       .fences = below(8) != 0,
       .budget = now_and_then(Quantity{(capacity / 2) + below(capacity)}),

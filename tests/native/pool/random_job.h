@@ -26,6 +26,7 @@ class RandomJob {
     /// Null unless it also spills and pauses. Jobs on one pool share it, and hold it alone for what
     /// no other thread may run beside.
     std::shared_mutex* world = nullptr;
+    bool has_external_stream = false;
   };
 
   RandomJob(Pool& pool, SimDriver& device, const Options& options);
@@ -57,7 +58,8 @@ class RandomJob {
   /// Calls the pool, which may run out of memory or meet a failing driver.
   template <typename Call>
   void call_pool(const Call& call);
-  [[nodiscard]] std::optional<Range> allocate(Stream stream, Backing backing, Tag region = nullptr);
+  [[nodiscard]] std::optional<Range> allocate(Bytes size, Stream stream, Backing backing,
+                                              Tag region = nullptr);
   void free(Range range);
 
   /// The stream, after the wait that it owes.
@@ -66,7 +68,12 @@ class RandomJob {
   void hand_over(const Tensor& tensor, std::size_t to);
 
   void take_usual_step();
+  [[nodiscard]] std::optional<Tensor> write_tensor(Bytes size, std::size_t stream,
+                                                   Backing backing = Backing::paged,
+                                                   bool in_region = false);
   void make_tensor();
+  void drop(const std::optional<Tensor>& tensor);
+  void run_loop();
   void drop_tensor();
   void share_with_record_stream();
   void share_without_record_stream();
@@ -90,6 +97,7 @@ class RandomJob {
   std::vector<Tensor> tensors_;
   std::vector<Graph> graphs_;
   std::vector<Range> orphans_;  ///< Outputs that outlive their graphs.
+  std::optional<Range> anchor_;
   Bytes reserved_ = 0;
   Tag region_;
   bool is_paused_ = false;

@@ -20,7 +20,7 @@ DeviceTraits traits_for(std::uint64_t seed) {
 /// Runs a job in which each of the pool's driver calls fails if `fails` says so.
 Activity run_job(std::uint64_t seed, int steps, const std::function<bool()>& fails) {
   Rig rig(traits_for(seed), {.fences = seed % 7 != 6});
-  RandomJob job(rig, {seed});
+  RandomJob job(rig, {.seed = seed, .has_external_stream = seed % 4 == 3});
   rig.device->set_saboteur([&](std::string_view) {
     if (RandomJob::in_pool && fails()) throw DriverError("injected");
   });
@@ -43,12 +43,14 @@ Activity run_job(std::uint64_t seed, int steps, const std::function<bool()>& fai
 TEST(random_jobs_never_corrupt_a_tensor) {
   std::uint64_t moves = 0;
   std::uint64_t waits = 0;
+  std::uint64_t loans = 0;
   for (std::uint64_t seed = 0; seed < seed_count(); ++seed) {
     const Activity activity = run_job(seed, 3000, [] { return false; });
     moves += activity.pages_moved;
     waits += activity.stream_waits;
+    loans += activity.loans_repeated;
   }
-  EXPECT(moves > 1000 && waits > 100);
+  EXPECT(moves > 1000 && waits > 100 && loans > 100);
 }
 
 TEST(random_jobs_survive_each_driver_call_failing_in_turn) {

@@ -96,7 +96,8 @@ void stress(std::uint64_t seed, std::uint64_t operations) {
   give_everything_back(pool);
   const Stats stats = pool.survey();
   EXPECT(failures > 0 && guard.recovery().hooks_run() > 0 && stats.activity.pages_moved > 0);
-  EXPECT(stats.spilled_bytes.peak > 0 && stats.paused_bytes.peak > 0);
+  EXPECT(stats.spilled_bytes.peak > 0 && stats.paused_bytes.peak > 0 &&
+         stats.activity.loans_repeated > 0);
   EXPECT_EQ(device->used() + device->used_on_host(), 0);
   EXPECT_EQ(device->resources(), 0);
   // What stays is an index for each stream in each heap, however long the run was.

@@ -26,12 +26,13 @@ TEST(a_recording_starts_with_what_is_live_and_has_every_kind_of_event) {
     rig.also_use(rig.use(5, kSide), kThird);
     rig.free(early);
     rig.pool.observation().mark_step();
+    rig.pool.trim({});
   });
   std::string letters;
   for (const TraceEvent& event : trace.events) {
     letters += kEventLetters[static_cast<std::size_t>(event.kind)];
   }
-  EXPECT(letters == "aaufs" && trace.peak_live == 1005 && trace.streams == 3 && !trace.is_cut);
+  EXPECT(letters == "aaufse" && trace.peak_live == 1005 && trace.streams == 3 && !trace.is_cut);
 }
 
 TEST(threads_that_outrun_the_disk_lose_no_event) {
