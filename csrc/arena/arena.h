@@ -17,7 +17,7 @@ namespace torch_pool {
 
 /// A pool's blocks, and the lock that guards them. It makes no driver call.
 ///
-/// Note [The pool's lock]. Every other method here needs the lock. The layers below `arena/` in
+/// Note [The pool's lock]. Every other method here needs the lock. The parts above `arena/` in
 /// docs/design.md take it for a few lines at a time, and call the driver and foreign code without
 /// it.
 ///

@@ -187,15 +187,11 @@ bool Spiller::promote(const Migrations::Turn& turn, Miss miss, Range home, Addre
   Arena::Lock lock = arena_.lock();
   Page& page = pages_.table.page_at(home.start);
   lock.unlock();
-  const auto map_at = [&](Address start) {
-    pages_.mapper.map(start, page);
-    pages_.mapper.grant_access({start, page.size});
-  };
   const auto put_back = [&] {
     if (pages_.mapper.page_at(home.start) != &page)
-      pages_.driver.insist([&] { map_at(home.start); });
+      pages_.driver.insist([&] { pages_.mapper.map(home.start, page); });
   };
-  map_at(scratch);
+  pages_.mapper.map(scratch, page);
   const std::array slots{Slot{home, home.size}};
   const Grower::Steps steps{
       .decide = [&] { return planner_.for_slots(miss, slots, 0); },

@@ -67,12 +67,11 @@ bool Transaction::place_batch(std::size_t first, std::size_t end) {
       if (!page) return false;
       placed_[at] = fresh_.emplace_back(std::move(page)).get();
     }
-    for (std::size_t at = first; at < end; ++at) {
-      pages_.mapper.map(placements[at].to.start, *placed_[at]);
-    }
-    for (const Range& range : stretches_of(placements.subspan(first, end - first))) {
-      pages_.mapper.grant_access(range);
-    }
+    std::vector<Mapper::Mapping> wanted;
+    wanted.reserve(end - first);
+    for (std::size_t at = first; at < end; ++at)
+      wanted.push_back({placements[at].to.start, placed_[at]});
+    pages_.mapper.map(wanted);
   } catch (const DriverError& error) {
     // Mapping needs device memory too, for page tables.
     if (error.cause() == DriverError::Cause::out_of_memory) return false;

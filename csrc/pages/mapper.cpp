@@ -2,19 +2,17 @@
 
 namespace torch_pool {
 
-void Mapper::map(Address start, Page& page) {
+void Mapper::map(std::span<const Mapping> wanted) {
+  std::vector<Range> stretches;
+  for (const auto& [start, page] : wanted) append_joined(stretches, {start, page->size});
+  // See Note [Map before granting].
   const std::scoped_lock lock(mutex_);
-  unmap_overlapping({start, page.size});
-  driver_.map({start, page.size}, page.handle);
-  activity_.count(&Activity::pages_mapped);
-  mappings_.emplace(start, &page);
-  page.mappings.push_back(start);
-  mapped_bytes_ += page.size;
-}
-
-void Mapper::grant_access(Range range) {
-  driver_.grant_access(range, copy_under(mutex_, devices_));
-  activity_.count(&Activity::access_grants);
+  for (const Range& range : stretches) unmap_overlapping(range);
+  for (const auto& [start, page] : wanted) map_one(start, *page);
+  for (const Range& range : stretches) {
+    driver_.grant_access(range, devices_);
+    activity_.count(&Activity::access_grants);
+  }
 }
 
 void Mapper::unmap(Range range) {
@@ -31,10 +29,7 @@ void Mapper::add_peer(int device) {
   const std::scoped_lock lock(mutex_);
   if (std::ranges::count(devices_, device) > 0) return;
   for (const auto& [start, size] : guests_) driver_.grant_access({start, size}, {&device, 1});
-  for (const auto& [start, page] : mappings_) {
-    driver_.grant_access({start, page->size}, {&device, 1});
-    activity_.count(&Activity::access_grants);
-  }
+  for (const auto& [start, page] : mappings_) grant_to_peer({start, page->size}, *page, device);
   devices_.push_back(device);
 }
 
@@ -62,6 +57,36 @@ const Page* Mapper::page_at(Address start) {
   return found != mappings_.end() ? found->second : nullptr;
 }
 
+void Mapper::map_one(Address start, Page& page) {
+  driver_.map({start, page.size}, page.handle);
+  activity_.count(&Activity::pages_mapped);
+  mappings_.emplace(start, &page);
+  page.mappings.push_back(start);
+  page.was_unmapped = false;
+  mapped_bytes_ += page.size;
+}
+
+void Mapper::grant_to_peer(Range range, Page& page, int device) {
+  activity_.count(&Activity::access_grants);
+  if (!page.was_unmapped) return driver_.grant_access(range, {&device, 1});
+  // The page is mapped once more for the time of the grant. See Note [Map before granting].
+  const std::optional<Address> start = driver_.reserve_addresses(page.size);
+  if (!start) throw Error("there are no addresses left to give another device access with");
+  const Range spare{*start, page.size};
+  const auto clean_up = [&] {
+    driver_.attempt([&] { driver_.unmap(spare); });
+    driver_.attempt([&] { driver_.free_addresses(spare); });
+  };
+  try {
+    driver_.map(spare, page.handle);
+    driver_.grant_access(range, {&device, 1});
+  } catch (const DriverError&) {
+    clean_up();
+    throw;
+  }
+  clean_up();
+}
+
 void Mapper::unmap_overlapping(Range range) {
   auto at = mappings_.lower_bound(range.start);
   if (at != mappings_.begin()) --at;
@@ -76,6 +101,7 @@ void Mapper::unmap_one(Address start, Page& page) {
   activity_.count(&Activity::pages_unmapped);
   mappings_.erase(start);
   std::erase(page.mappings, start);
+  page.was_unmapped = true;
   mapped_bytes_ -= page.size;
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <span>
 
 #include "ledger/activity.h"
 #include "pages/page.h"
@@ -14,16 +16,24 @@ namespace torch_pool {
 /// Note [Stale mappings]. When a page moves, its old mapping stays, because queued kernels may
 /// still use that address and unmapping does not wait for them. Callers see to it that a range is
 /// idle before they ask for anything that unmaps it.
+///
+/// Note [Map before granting]. CUDA registers a page for RDMA when it is mapped, and undoes that
+/// when that mapping goes. A grant of access that comes next registers the page again, but CUDA
+/// forgets that it has, and refuses ever to map the page again. So no mapping of a page goes
+/// between its latest `map` and a grant.
 class Mapper {
  public:
   Mapper(PageCalls& driver, ActivityLog& activity)
       : driver_(driver), activity_(activity), devices_{driver.traits().ordinal} {}
 
-  /// Maps `page` at `start`, in place of whatever is mapped there. No device may use it until
-  /// `grant_access`.
-  void map(Address start, Page& page);
-  /// Lets this device and its peers use adjoining mappings.
-  void grant_access(Range range);
+  struct Mapping {
+    Address start{};
+    Page* page = nullptr;
+  };
+
+  /// Maps the pages in place of whatever is mapped there, for this device and its peers.
+  void map(std::span<const Mapping> wanted);
+  void map(Address start, Page& page) { map(std::array{Mapping{start, &page}}); }
   /// Removes each mapping that overlaps `range`.
   void unmap(Range range);
   void unmap_everywhere(Page& page);
@@ -42,6 +52,8 @@ class Mapper {
   [[nodiscard]] Bytes mapped_bytes() const { return mapped_bytes_; }
 
  private:
+  void map_one(Address start, Page& page);
+  void grant_to_peer(Range range, Page& page, int device);
   void unmap_overlapping(Range range);
   void unmap_one(Address start, Page& page);
 

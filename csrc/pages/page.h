@@ -17,7 +17,9 @@ struct Page {
   const PageHandle handle;
   const Bytes size;
   const Place place;
-  std::vector<Address> mappings;  ///< Only the `Mapper` uses it.
+  // Only the `Mapper` uses these.
+  std::vector<Address> mappings;
+  bool was_unmapped = false;  ///< From some address, since it was last mapped.
 };
 
 using Pages = std::vector<std::unique_ptr<Page>>;

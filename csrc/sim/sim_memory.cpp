@@ -165,6 +165,7 @@ void SimMemory::map(Range range, PageHandle handle) {
   }
   mappings_.emplace(range.start, Mapping{&mapped, {}, real});
   ++mapped.mappings;
+  mapped.was_unmapped = false;
 }
 
 void SimMemory::grant_access(Range range, std::span<const int> devices) {
@@ -173,6 +174,7 @@ void SimMemory::grant_access(Range range, std::span<const int> devices) {
   while (cursor < range.end()) {
     const auto found = mappings_.find(cursor);
     require(found != mappings_.end(), "access is granted to mappings only");
+    TP_CHECK(!found->second.page->was_unmapped, "see Note [Map before granting]");
     granted.emplace_back(Range{cursor, found->second.page->size}, &found->second);
     cursor = granted.back().first.end();
   }
@@ -193,6 +195,7 @@ void SimMemory::unmap(Range range) {
     ++real_mappings_left();
   }
   --found->second.page->mappings;
+  found->second.page->was_unmapped = true;
   mappings_.erase(found);
 }
 

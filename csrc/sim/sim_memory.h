@@ -77,6 +77,7 @@ class SimMemory {
     int mappings = 0;
     bool shared = false;
     Place place = Place::device;
+    bool was_unmapped = false;  ///< Since it was last mapped.
   };
   struct Mapping {
     Page* page = nullptr;

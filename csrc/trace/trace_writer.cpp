@@ -88,7 +88,7 @@ void TraceWriter::open() {
       path_ = own.replace_extension(".pid" + std::to_string(getpid()) + own.extension().string());
       file_ = open_alone(path_);
     }
-    write(std::string(kRecordingHeader) + "\n");
+    write(std::string(kRecordingHeader).append("\n"));
   } catch (const std::runtime_error& error) {
     give_up(error.what());
   }

@@ -107,6 +107,23 @@ TEST(driver_keeps_a_pages_contents_when_it_is_mapped_elsewhere) {
   EXPECT(bench.holds(bench.map(1, bench.pages[0]), 3));
 }
 
+TEST(driver_maps_a_page_again_after_a_grant_that_followed_a_mapping) {
+  Bench bench;
+  const auto unmap = [&](Bytes index) {
+    bench.driver->unmap(bench.slot(index));
+    std::erase_if(bench.mapped,
+                  [&](Range range) { return range.start == bench.slot(index).start; });
+  };
+  bench.map(0, bench.pages[0]);
+  bench.map(1, bench.pages[0]);
+  unmap(0);
+  bench.map(2, bench.pages[0]);
+  bench.driver->grant_access(bench.slot(1), std::array{0});
+  unmap(2);
+  bench.driver->fill(Stream{}, bench.map(3, bench.pages[0]), 8);
+  EXPECT(bench.holds(bench.slot(1), 8));
+}
+
 TEST(driver_refuses_bad_mappings) {
   Bench bench;
   Driver& driver = *bench.driver;

@@ -39,6 +39,32 @@ TEST(a_paused_space_takes_no_more_of_the_floor_than_is_reserved) {
   EXPECT_EQ(budget.floor(), 6 * kMiB);
 }
 
+TEST(pages_that_swap_places_can_be_granted_to_a_peer_and_mapped_again) {
+  Store store;
+  PageStore& pages = store.pages;
+  const Range range{store.device.reserve_addresses(8 * kMiB).value_or(Address{}), 8 * kMiB};
+  const auto slot = [&](Bytes index) { return range.start + (index * 2 * kMiB); };
+  Pages made;
+  for (Bytes index = 0; index < 2; ++index) {
+    made.push_back(pages.supply.create(2 * kMiB, Place::device));
+    pages.mapper.map(slot(index), *made.back());
+  }
+  // Each page loses its first mapping to the other.
+  pages.mapper.map(
+      std::array{Mapper::Mapping{slot(0), made[1].get()}, Mapper::Mapping{slot(1), made[0].get()}});
+  pages.mapper.map(slot(2), *made[0]);
+  pages.mapper.unmap({slot(1), 2 * kMiB});
+  pages.mapper.add_peer(1);
+  pages.mapper.map(slot(3), *made[0]);
+  EXPECT(pages.mapper.page_at(slot(0)) == made[1].get() &&
+         pages.mapper.page_at(slot(3)) == made[0].get());
+  EXPECT_EQ(pages.mapper.mapped_bytes(), 6 * kMiB);
+  PageSupply::Batch batch;
+  pages.supply.retire(std::move(made), batch);
+  pages.supply.release(std::move(batch));
+  store.device.free_addresses(range);
+}
+
 TEST(a_page_that_the_driver_does_not_take_back_counts_until_it_does) {
   Store store;
   PageStore& pages = store.pages;
