@@ -115,6 +115,9 @@ def test_a_manager_frees_what_it_owns_when_closed_or_dropped(device):
     with pytest.raises(torch_pool.ClosedError):
         closed.d_malloc(1)
     assert "simulated device" in torch_pool.summary(device)
+    assert "time in driver calls" in torch_pool.summary(device)
+    assert torch_pool.stats(device).driver_microseconds > 0
+    assert torch_pool.stats(device).ignored_driver_errors == 0
 
 
 def test_bad_pointers_and_sizes_change_nothing(device):

@@ -95,7 +95,15 @@ def test_bad_settings_name_the_cause(monkeypatch, text, cause):
 
 @pytest.mark.parametrize(
     ("text", "expected"),
-    [("", None), ("0", None), ("Off", None), ("1", {}), ("true", {}), ("slack=0", {"slack": 0})],
+    [
+        ("", None),
+        ("0", None),
+        ("Off", None),
+        ("1", {}),
+        ("true", {}),
+        ("slack=0", {"slack": 0}),
+        ("slack=auto", {"slack": None}),
+    ],
 )
 def test_the_variable_as_a_switch(monkeypatch, text, expected):
     monkeypatch.setenv("TORCH_POOL", text)

@@ -14,8 +14,7 @@ from torch_pool._loader.extension import native
 def region(tag: str) -> Iterator[None]:
     """Put this thread's new tensors, and the graphs that it captures, in the region `tag`.
 
-    `pause(tag)` and `resume(tag)` act on them. The innermost region wins. Run a first matrix
-    product outside it, or the workspace that PyTorch keeps for cuBLAS would be paused too.
+    `pause(tag)` and `resume(tag)` act on them. The innermost region wins.
     """
     if tag is None:
         raise TypeError("a region needs a tag, such as 'kv_cache'")
