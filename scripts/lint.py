@@ -35,7 +35,7 @@ def tidy(file: Path) -> bool:
     headers = [Path(torch.__file__).parent / "include", sysconfig.get_path("include")]
     headers += [Path(torch.__file__).parent / "include/torch/csrc/api/include"]
     flags = [f"-isystem{folder}" for folder in [*headers, *find_cuda_headers()]]
-    flags += ["-std=c++20", "-Wall", "-Wextra", f"-I{ROOT / 'csrc'}"]
+    flags += ["-std=c++20", "-Wall", "-Wextra", f"-I{ROOT / 'csrc'}", f"-I{ROOT / 'tests/native'}"]
     flags += ["-DTORCH_POOL_WITH_CUDA", "-DTORCH_EXTENSION_NAME=_native"]
     options = ["--quiet", f"--config-file={ROOT / '.clang-tidy'}", "--header-filter=.*"]
     return passes("clang-tidy", file, *options, "--", *flags)

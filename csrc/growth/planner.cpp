@@ -166,7 +166,7 @@ bool Planner::wants_fence(const Miss& miss) const {
   for (const Area* area : arena_.spaces().giving_areas(miss.area->backing)) {
     const bool shares_order = share_order(area->space, *miss.space);
     const auto needs_one = [&](const Block* block) {
-      return block != nullptr && !(shares_order && stream_of(*block) == stream) &&
+      return block != nullptr && (!shares_order || stream_of(*block) != stream) &&
              !timeline_.covers(block->epoch);
     };
     if (shares_order && !area->has_free_blocks_besides(stream)) continue;

@@ -37,7 +37,7 @@ void Configurator::prepare() {
   is_used_ = true;
   const Configurator* first = nullptr;
   first_used_->compare_exchange_strong(first, this);
-  if (is_applied_ || !(is_chosen_ || first_used_->load() == this)) return;
+  if (is_applied_ || (!is_chosen_ && first_used_->load() != this)) return;
   is_applied_ = true;
   try {
     if (pool_.settings().reserve) change_with_reservation([](Settings& /*same*/) {}, Stream{});
