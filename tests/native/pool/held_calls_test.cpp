@@ -94,7 +94,7 @@ TEST(threads_hit_free_and_read_statistics_while_any_driver_call_is_held_open) {
 }
 
 TEST(threads_use_pinned_memory_while_any_driver_call_is_held_open) {
-  const auto device = std::make_shared<SimDriver>(device_of(kGiB));
+  auto device = std::make_shared<SimDriver>(device_of(kGiB));
   const Use use{device.get(), kSide};
   PinnedPool pool({[&] { return device; }, [&] { return use; }});
   std::ignore = pool.allocate(512);
