@@ -40,6 +40,18 @@ Activity run_job(std::uint64_t seed, int steps, const std::function<bool()>& fai
   return rig.activity();
 }
 
+/// Fails every other call in turn, from number `first`. All of them in one test would take too long
+/// under a sanitizer.
+void fail_calls_in_turn(std::uint64_t seed, int first) {
+  int total = 0;
+  run_job(seed, 200, [&] { return ++total < 0; });
+  EXPECT(total > 200);
+  for (int doomed = first; doomed < total; doomed += 2) {
+    int calls = 0;
+    run_job(seed, 200, [&] { return calls++ == doomed; });
+  }
+}
+
 TEST(random_jobs_never_corrupt_a_tensor) {
   std::uint64_t moves = 0;
   std::uint64_t waits = 0;
@@ -53,17 +65,10 @@ TEST(random_jobs_never_corrupt_a_tensor) {
   EXPECT(moves > 1000 && waits > 100 && loans > 100);
 }
 
-TEST(random_jobs_survive_each_driver_call_failing_in_turn) {
-  for (const std::uint64_t seed : {0, 16}) {
-    int total = 0;
-    run_job(seed, 200, [&] { return ++total < 0; });
-    EXPECT(total > 200);
-    for (int doomed = 0; doomed < total; ++doomed) {
-      int calls = 0;
-      run_job(seed, 200, [&] { return calls++ == doomed; });
-    }
-  }
-}
+TEST(a_random_job_survives_each_even_driver_call_failing) { fail_calls_in_turn(0, 0); }
+TEST(a_random_job_survives_each_odd_driver_call_failing) { fail_calls_in_turn(0, 1); }
+TEST(another_random_job_survives_each_even_driver_call_failing) { fail_calls_in_turn(16, 0); }
+TEST(another_random_job_survives_each_odd_driver_call_failing) { fail_calls_in_turn(16, 1); }
 
 TEST(random_jobs_survive_failures_on_top_of_failures) {
   for (std::uint64_t seed = 0; seed < seed_count(); ++seed) {
