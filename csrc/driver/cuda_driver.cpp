@@ -310,8 +310,13 @@ class CudaDriver final : public Driver {
   }
 
   bool is_capturing(Stream stream) override {
-    const Scope scope(*this);
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    // A stream with a handle of its own names its context, so a free need not pay for a `Scope`.
+    if (stream > from_pointer<Stream>(CU_STREAM_PER_THREAD) &&
+        api_.cuStreamIsCapturing(handle(stream), &status) == CUDA_SUCCESS) {
+      return status != CU_STREAM_CAPTURE_STATUS_NONE;
+    }
+    const Scope scope(*this);
     const CUresult result = api_.cuStreamIsCapturing(handle(stream), &status);
     // The default stream's answer while a blocking stream captures.
     if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;

@@ -37,7 +37,10 @@ struct Tally {
   void add(std::uint64_t amount) {
     current += amount;
     added += amount;
-    peak = std::max(peak, current);
+    // A hit adds to ten of these, and a branch that is seldom taken costs less than a store.
+    if (current > peak) [[unlikely]] {
+      peak = current;  // NOLINT(readability-use-std-min-max)
+    }
   }
   void remove(std::uint64_t amount) { current -= amount; }
   void set(std::uint64_t value) {
