@@ -48,6 +48,7 @@ struct Range {
   Address start{};
   Bytes size = 0;
 
+  bool operator==(const Range&) const = default;
   [[nodiscard]] constexpr Address end() const { return start + size; }
   [[nodiscard]] constexpr bool contains(Range other) const {
     return start <= other.start && other.end() <= end();

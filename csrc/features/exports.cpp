@@ -31,8 +31,8 @@ std::optional<Share> Exports::share(Address address) {
   return share;
 }
 
-std::vector<ExportedPage> Exports::pages(Address block, std::uint64_t serial, Bytes offset,
-                                         std::size_t count) {
+ExportedPages Exports::pages(Address block, std::uint64_t serial, Bytes offset, std::size_t count,
+                             const std::function<bool(std::size_t)>& chosen) {
   std::vector<Range> homes;
   Arena::Lock lock = arena_.lock();
   const Range memory = pages_under(shared_block(block, serial));
@@ -40,10 +40,12 @@ std::vector<ExportedPage> Exports::pages(Address block, std::uint64_t serial, By
     homes.push_back(pages_.table.home_at(memory.start + offset).range);
   }
   lock.unlock();
-  std::vector<ExportedPage> exported;
-  exported.reserve(homes.size());
+  ExportedPages exported;
   for (const Range& home : homes) {
-    exported.push_back({home.size, pages_.mapper.export_page_at(home.start)});
+    exported.pages.push_back({pages_.mapper.name_page_at(home.start), home});
+    if (chosen(exported.pages.size() - 1)) {
+      exported.descriptors.push_back(pages_.mapper.export_page_at(home.start));
+    }
   }
   // Had it been freed meanwhile, those might have been another block's pages.
   lock.lock();

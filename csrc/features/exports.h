@@ -13,9 +13,9 @@ struct Share {
   std::string segment_token;  ///< Empty for pages.
 };
 
-struct ExportedPage {
-  Bytes size = 0;
-  Descriptor descriptor;
+struct ExportedPages {
+  std::vector<SharedPage> pages;
+  std::vector<Descriptor> descriptors;
 };
 
 /// Lets other processes reach a pool's blocks. Safe from any thread, without the pool's lock.
@@ -30,9 +30,15 @@ class Exports {
   [[nodiscard]] bool any() const { return shares_ > 0; }
   /// Empty unless a live block of this pool contains `address`.
   [[nodiscard]] std::optional<Share> share(Address address);
-  /// Up to `count` pages of a share, from `offset` in its memory. Throws if it has been freed.
-  [[nodiscard]] std::vector<ExportedPage> pages(Address block, std::uint64_t serial, Bytes offset,
-                                                std::size_t count);
+  /// Up to `count` pages of a share, from `offset` in its memory, with a descriptor for each whose
+  /// index is `chosen`. Throws `Error` if the share has been freed.
+  [[nodiscard]] ExportedPages pages(Address block, std::uint64_t serial, Bytes offset,
+                                    std::size_t count,
+                                    const std::function<bool(std::size_t)>& chosen);
+  /// Call before a descriptor leaves the process.
+  void set_holders(std::shared_ptr<PageHolders> holders) {
+    pages_.supply.set_holders(std::move(holders));
+  }
 
  private:
   [[nodiscard]] Range pages_under(const Block& block) const;

@@ -69,6 +69,7 @@ void Reclaimer::release_idle_pages(const Caller& caller, const PoolId& only) {
     arena_.loans().forget_idle();
   }
   release_addresses([&](const Area& area) { return only == kMainPool || area.space.id == only; });
+  pages_.supply.wait_for_holders();
 }
 
 void Reclaimer::release_idle_host_pages(const Caller& caller) {

@@ -1,5 +1,7 @@
 #include "pages/mapper.h"
 
+#include "base/on_exit.h"
+
 namespace torch_pool {
 
 void Mapper::map(std::span<const Mapping> wanted) {
@@ -44,11 +46,23 @@ void Mapper::remove_guest(Range range) {
   guests_.erase(range.start);
 }
 
+PageName Mapper::name_page_at(Address start) {
+  static std::atomic<std::uint64_t> named{0};
+  const std::scoped_lock lock(mutex_);
+  Page& page = shared_page_at(start);
+  if (page.name == PageName::none) page.name = PageName{++named};
+  return page.name;
+}
+
 Descriptor Mapper::export_page_at(Address start) {
   const std::scoped_lock lock(mutex_);
+  return driver_.export_page(shared_page_at(start).handle);
+}
+
+Page& Mapper::shared_page_at(Address start) {
   const auto found = mappings_.find(start);
   if (found == mappings_.end()) throw Error("the sending process has freed the tensor");
-  return driver_.export_page(found->second->handle);
+  return *found->second;
 }
 
 const Page* Mapper::page_at(Address start) {
@@ -73,18 +87,10 @@ void Mapper::grant_to_peer(Range range, Page& page, int device) {
   const std::optional<Address> start = driver_.reserve_addresses(page.size);
   if (!start) throw Error("there are no addresses left to give another device access with");
   const Range spare{*start, page.size};
-  const auto clean_up = [&] {
-    driver_.attempt([&] { driver_.unmap(spare); });
-    driver_.attempt([&] { driver_.free_addresses(spare); });
-  };
-  try {
-    driver_.map(spare, page.handle);
-    driver_.grant_access(range, {&device, 1});
-  } catch (const DriverError&) {
-    clean_up();
-    throw;
-  }
-  clean_up();
+  const OnExit free_spare([&] { driver_.attempt([&] { driver_.free_addresses(spare); }); });
+  driver_.map(spare, page.handle);
+  const OnExit unmap_spare([&] { driver_.attempt([&] { driver_.unmap(spare); }); });
+  driver_.grant_access(range, {&device, 1});
 }
 
 void Mapper::unmap_overlapping(Range range) {

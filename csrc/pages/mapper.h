@@ -44,7 +44,8 @@ class Mapper {
   void add_guest(Range range);
   void remove_guest(Range range);
 
-  /// Throws `Error` unless a page is mapped at `start`.
+  /// These two throw `Error` unless a page is mapped at `start`.
+  [[nodiscard]] PageName name_page_at(Address start);
   [[nodiscard]] Descriptor export_page_at(Address start);
   /// Null unless a page is mapped at `start`.
   [[nodiscard]] const Page* page_at(Address start);
@@ -52,6 +53,7 @@ class Mapper {
   [[nodiscard]] Bytes mapped_bytes() const { return mapped_bytes_; }
 
  private:
+  [[nodiscard]] Page& shared_page_at(Address start);
   void map_one(Address start, Page& page);
   void grant_to_peer(Range range, Page& page, int device);
   void unmap_overlapping(Range range);

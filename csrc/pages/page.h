@@ -7,6 +7,16 @@
 
 namespace torch_pool {
 
+/// Tells other processes one page of this process from all its others, past and future.
+enum class PageName : std::uint64_t { none };
+
+struct SharedPage {
+  PageName name = PageName::none;
+  Range home;  ///< In the process that owns it.
+
+  bool operator==(const SharedPage&) const = default;
+};
+
 /// One physical page. It has one owner at a time: the transaction that creates it, then the page
 /// table, then the batch that gives it back.
 struct Page {
@@ -17,7 +27,8 @@ struct Page {
   const PageHandle handle;
   const Bytes size;
   const Place place;
-  // Only the `Mapper` uses these.
+  // Only the `Mapper` changes these.
+  PageName name = PageName::none;  ///< It gets one when it is first shared.
   std::vector<Address> mappings;
   bool was_unmapped = false;  ///< From some address, since it was last mapped.
 };

@@ -39,15 +39,27 @@ void PageSupply::release(Batch batch) {
   lock.unlock();
   if (batch.empty()) return;
   const ActivityLog::Timer timer(activity_);
+  std::vector<PageName> shared;
   std::erase_if(batch, [&](const Leaving& leaving) {
     return driver_.attempt([&] {
       mapper_.unmap_everywhere(*leaving.page);
       driver_.release_page(leaving.page->handle);
       activity_.count(&Activity::pages_released);
+      if (leaving.page->name != PageName::none) shared.push_back(leaving.page->name);
     });
   });
+  if (const auto holders = copy_under(mutex_, holders_)) holders->recall(shared);
   lock.lock();
   std::ranges::move(batch, std::back_inserter(refused_));
+}
+
+void PageSupply::set_holders(std::shared_ptr<PageHolders> holders) {
+  const std::scoped_lock lock(mutex_);
+  holders_.swap(holders);
+}
+
+void PageSupply::wait_for_holders() {
+  if (const auto holders = copy_under(mutex_, holders_)) holders->wait();
 }
 
 bool PageSupply::device_gives(Bytes size) {

@@ -8,6 +8,17 @@
 
 namespace torch_pool {
 
+/// Other processes that keep shared pages mapped. The device gets a page back only once they have
+/// let go of it too. Neither call throws.
+class PageHolders {
+ public:
+  virtual ~PageHolders() = default;
+  /// Asks them to let go.
+  virtual void recall(std::span<const PageName> pages) = 0;
+  /// Waits until they have, for a bounded time.
+  virtual void wait() = 0;
+};
+
 /// Creates pages, and gives them back to the driver. Safe from any thread.
 class PageSupply {
  public:
@@ -29,6 +40,10 @@ class PageSupply {
   /// next call.
   void release(Batch batch = {});
 
+  /// From now on, `release` recalls shared pages from them.
+  void set_holders(std::shared_ptr<PageHolders> holders);
+  void wait_for_holders();
+
   /// Whether the device gives `size` bytes when it is asked, whatever it reports as free.
   [[nodiscard]] bool device_gives(Bytes size);
 
@@ -41,6 +56,7 @@ class PageSupply {
   ActivityLog& activity_;
   SpinLock mutex_;
   Batch refused_;
+  std::shared_ptr<PageHolders> holders_;
   Bytes host_credit_ = 0;  ///< May be created without asking the host how much it has.
 };
 

@@ -184,6 +184,7 @@ void Pool::forget_idle_streams() {
 PauseReport Pool::pause(Tag tag, Contents contents, const Caller& caller) {
   supplier_.collect_shared();
   const PauseReport report = pauser_.pause(tag, contents, caller);
+  pages_.supply.wait_for_holders();
   // The pause has happened, so an error from here on would tell the caller a lie.
   if (tag == nullptr) driver_->attempt([&] { reclaimer_.release_segments(caller); });
   return report;
@@ -207,11 +208,6 @@ void Pool::end_route(const PoolId& id, std::optional<Stream> current) {
 void Pool::grant_to(const Pool& peer) {
   order_.timeline.add_peer(peer.order_.streams);
   pages_.mapper.add_peer(peer.driver().traits().ordinal);
-}
-
-void Pool::remove_guest(Range range) {
-  pages_.mapper.remove_guest(range);
-  if (!synchronize()) throw DriverError("cannot wait for the device during a graph capture");
 }
 
 Stats Pool::survey() {

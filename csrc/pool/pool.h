@@ -87,8 +87,7 @@ class Pool {
   [[nodiscard]] Exports& exports() { return exports_; }
   /// Gives this device and its peers access to mappings of another process's pages.
   void add_guest(Range range) { pages_.mapper.add_guest(range); }
-  /// Waits until those devices are done with the mappings, or throws `DriverError`.
-  void remove_guest(Range range);
+  void remove_guest(Range range) { pages_.mapper.remove_guest(range); }
 
   // Looking inside
 

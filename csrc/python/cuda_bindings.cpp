@@ -58,7 +58,9 @@ py::dict examine(int device) {
   bool exports = false;
   if (trouble.empty() && traits.can_export_pages) {
     const std::uint64_t serial = pool.exports().share(block).value_or(Share{}).serial;
-    exports = driver.attempt([&] { std::ignore = pool.exports().pages(block, serial, 0, 1); });
+    exports = driver.attempt([&] {
+      std::ignore = pool.exports().pages(block, serial, 0, 1, [](std::size_t) { return true; });
+    });
   }
   const bool fences = driver.attempt([&] { wait_for(driver, Stream{}); });
   return py::dict("capacity"_a = traits.capacity, "granularity"_a = traits.granularity,

@@ -1,18 +1,17 @@
 #include "share/channel.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include <algorithm>
 #include <cstring>
 
-#include "base/errors.h"
-
 namespace torch_pool {
 namespace {
 
 struct alignas(cmsghdr) Control {
-  std::array<char, CMSG_SPACE(kPagesPerReply * sizeof(int))> bytes{};
+  std::array<char, CMSG_SPACE(Channel::kMostDescriptors * sizeof(int))> bytes{};
 };
 
 /// Repeats a system call that a signal interrupted, and throws if it fails.
@@ -22,6 +21,7 @@ auto checked(const char* what, const Call& call) {
     const auto result = call();
     if (result >= 0) return result;
     if (errno == EAGAIN) throw Error("the other process does not answer");
+    if (errno == EPIPE || errno == ECONNRESET) throw Channel::HungUp();
     if (errno != EINTR) throw Error(with_reason(what, errno));
   }
 }
@@ -53,8 +53,8 @@ msghdr header_for(iovec& payload, Control& control, std::size_t control_size) {
 
 }  // namespace
 
-Channel::Channel(Descriptor socket, Seconds patience) : socket_(std::move(socket)) {
-  const timeval limit{patience.count(), 0};
+Channel::Channel(Descriptor socket, Patience patience) : socket_(std::move(socket)) {
+  const timeval limit{patience.count() / 1000, patience.count() % 1000 * 1000};
   for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
     checked("setsockopt",
             [&] { return setsockopt(socket_.get(), SOL_SOCKET, option, &limit, sizeof limit); });
@@ -69,7 +69,7 @@ Descriptor Channel::listen(const std::string& path) {
   return listener;
 }
 
-std::optional<Channel> Channel::connect(const std::string& path, Seconds patience) {
+std::optional<Channel> Channel::connect(const std::string& path, Patience patience) {
   Channel channel(open_socket(), patience);
   const SocketAddress address(path);
   bool gone = false;
@@ -83,7 +83,7 @@ std::optional<Channel> Channel::connect(const std::string& path, Seconds patienc
   return channel;
 }
 
-Channel Channel::accept(const Descriptor& listener, Seconds patience) {
+Channel Channel::accept(const Descriptor& listener, Patience patience) {
   const int number =
       checked("accept", [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC); });
   Channel channel(Descriptor(number), patience);
@@ -99,8 +99,9 @@ void Channel::require_same_user() const {
   if (peer.uid != geteuid()) throw Error("the other process belongs to another user");
 }
 
-void Channel::send(std::span<const std::byte> message, std::span<const int> descriptors) const {
-  TP_CHECK(descriptors.size() <= kPagesPerReply, "too many descriptors for one message");
+void Channel::send_bytes(std::span<const std::byte> message,
+                         std::span<const int> descriptors) const {
+  TP_CHECK(descriptors.size() <= kMostDescriptors, "too many descriptors for one message");
   iovec payload{const_cast<std::byte*>(message.data()), message.size()};
   Control control;
   msghdr header =
@@ -114,7 +115,7 @@ void Channel::send(std::span<const std::byte> message, std::span<const int> desc
   checked("sendmsg", [&] { return sendmsg(socket_.get(), &header, MSG_NOSIGNAL); });
 }
 
-std::vector<Descriptor> Channel::receive(std::span<std::byte> message) const {
+std::vector<Descriptor> Channel::receive_bytes(std::span<std::byte> message) const {
   iovec payload{message.data(), message.size()};
   Control control;
   msghdr header = header_for(payload, control, control.bytes.size());
@@ -132,8 +133,19 @@ std::vector<Descriptor> Channel::receive(std::span<std::byte> message) const {
   if ((static_cast<unsigned>(header.msg_flags) & MSG_CTRUNC) != 0) {
     throw Error("this process has too many open files; raise `ulimit -n`");
   }
-  if (static_cast<std::size_t>(size) != message.size()) throw Error("the other process hung up");
+  if (size == 0) throw HungUp();
+  if (static_cast<std::size_t>(size) != message.size() ||
+      (static_cast<unsigned>(header.msg_flags) & MSG_TRUNC) != 0) {
+    throw Error("the other process runs another release of torch_pool");
+  }
   return descriptors;
 }
+
+bool Channel::is_readable(Patience patience) const {
+  pollfd watched{socket_.get(), POLLIN, 0};
+  return checked("poll", [&] { return poll(&watched, 1, static_cast<int>(patience.count())); }) > 0;
+}
+
+void Channel::hang_up() const { shutdown(socket_.get(), SHUT_RDWR); }
 
 }  // namespace torch_pool

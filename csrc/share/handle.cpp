@@ -13,7 +13,7 @@ namespace {
 // handle of exactly 64 bytes for CUDA's own, so ours are always longer.
 constexpr std::string_view kFamily = "\x7ftorch_pool";
 constexpr std::string_view kPrefix =
-    "\x7ftorch_pool shared memory, protocol 1; the receiver needs torch_pool too\n";
+    "\x7ftorch_pool shared memory, protocol 2; the receiver needs torch_pool too\n";
 static_assert(kPrefix.size() > 64 && kPrefix.starts_with(kFamily));
 
 }  // namespace

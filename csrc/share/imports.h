@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "pool/pool.h"
+#include "share/sender.h"
 
 namespace torch_pool {
 
@@ -14,25 +14,32 @@ namespace torch_pool {
 /// It must outlive the pointers that it returns, and the pools must outlive it.
 class Imports {
  public:
-  Imports();
-  Imports(const Imports&) = delete;
-  Imports& operator=(const Imports&) = delete;
-  ~Imports();
-
-  /// Maps the pages that a handle names, and no others, for the device of `pool`. The mapping goes
-  /// with the last copy of the pointer. Throws `Error` if the sender is gone or has freed the
+  /// Maps the pages or the segment that a handle names, for the device of `pool`. They stay valid
+  /// until the last copy of the pointer goes. Throws `Error` if the sender is gone or has freed the
   /// block.
   [[nodiscard]] std::shared_ptr<void> open(Pool& pool, const std::string& handle);
+  /// Ends its threads, for a process that is about to exit.
+  void stop();
 
  private:
-  class Mapping;
-  using Key = std::pair<const Pool*, std::string>;
+  using Key = std::pair<Pool*, std::string>;
+  struct Segment {
+    Pool* pool = nullptr;
+    Address start{};
+  };
 
-  void close(const Key& key, std::unique_ptr<Mapping> mapping);
+  [[nodiscard]] std::shared_ptr<void> open_pages(Pool& pool, const ShareHandle& handle);
+  /// Connects, unless a connection is open.
+  [[nodiscard]] std::shared_ptr<Sender> sender_at(const Key& key);
+  void forget_finished_senders();
+  [[nodiscard]] std::shared_ptr<void> open_segment(const Key& key);
+  void close_segment(const Key& key, Address start);
 
   std::mutex mutex_;
-  std::map<Key, std::weak_ptr<void>> open_;
-  std::vector<std::unique_ptr<Mapping>> unclosed_;  ///< Put off by a capture or a failed call.
+  /// One that has hung up stays until its pages are gone, so a socket may have several.
+  std::multimap<Key, std::shared_ptr<Sender>> senders_;
+  std::map<Key, std::weak_ptr<void>> segments_;
+  std::vector<Segment> unclosed_;  ///< Put off by a capture or a failed call.
 };
 
 }  // namespace torch_pool

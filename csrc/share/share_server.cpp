@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kFolderPrefix = "torch_pool-socket-";
 constexpr const char* kSocketName = "socket";
-constexpr Channel::Seconds kSenderPatience{5};
+constexpr Channel::Patience kReceiverPatience = std::chrono::seconds(2);
 
 void remove_folder(const fs::path& folder) {
   unlink((folder / kSocketName).c_str());
@@ -35,7 +35,7 @@ void remove_abandoned_folders(const fs::path& parent) {
       continue;
     }
     try {
-      if (!Channel::connect(at->path() / kSocketName, kSenderPatience)) remove_folder(at->path());
+      if (!Channel::connect(at->path() / kSocketName, kReceiverPatience)) remove_folder(at->path());
     } catch (const Error&) {
       continue;  // Its owner is there, though it does not answer.
     }
@@ -72,6 +72,7 @@ ShareServer::ShareServer(FindPool find_pool)
 ShareServer::~ShareServer() {
   eventfd_write(stop_.get(), 1);
   thread_.join();
+  receivers_->try_clear();
   remove_socket();
 }
 
@@ -81,14 +82,24 @@ void ShareServer::remove_socket() const {
   if (listener_.is_open()) remove_folder(folder_);
 }
 
-void ShareServer::serve() const {
+void ShareServer::disown() {
+  listener_ = {};
+  receivers_->try_clear();
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) askers_.clear();
+}
+
+void ShareServer::serve() {
   block_signals_on_this_thread();
   for (;;) {
-    std::array<pollfd, 2> watched{{{listener_.get(), POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
+    std::vector<pollfd> watched{{listener_.get(), POLLIN, 0}, {stop_.get(), POLLIN, 0}};
+    for (const Channel& asker : askers_) watched.push_back({asker.descriptor(), POLLIN, 0});
     if (poll(watched.data(), watched.size(), -1) <= 0) continue;
     if (watched[1].revents != 0) return;
+    const std::scoped_lock lock(mutex_);
+    auto asked = watched.begin() + 2;
+    std::erase_if(askers_, [&](Channel& asker) { return (asked++)->revents != 0 && !hear(asker); });
     try {
-      answer(Channel::accept(listener_, kSenderPatience));
+      if (watched[0].revents != 0) askers_.push_back(Channel::accept(listener_, kReceiverPatience));
     } catch (const Error&) {
       // The receiver reports its own side. The pause keeps a lack of descriptors from spinning.
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -96,24 +107,37 @@ void ShareServer::serve() const {
   }
 }
 
-void ShareServer::answer(const Channel& channel) const {
-  PageRequest request;
-  std::ignore = channel.receive(std::as_writable_bytes(std::span(&request, 1)));
+bool ShareServer::hear(Channel& channel) {
+  try {
+    const auto request = channel.receive<PageRequest>();
+    if (request.kind == PageRequest::Kind::subscribe) {
+      receivers_->add(std::move(channel));
+      return false;
+    }
+    answer(channel, request);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void ShareServer::answer(const Channel& channel, const PageRequest& request) const {
   PageReply reply;
-  std::vector<ExportedPage> pages;
+  ExportedPages exported;
   try {
     Pool* pool = find_pool_(static_cast<int>(request.device));
     if (pool == nullptr) throw Error("the sending process has no memory on that device");
-    pages = pool->exports().pages(request.block, request.serial, request.offset, kPagesPerReply);
+    pool->exports().set_holders(receivers_);
+    exported = pool->exports().pages(request.block, request.serial, request.offset, kPagesPerReply,
+                                     [&](std::size_t at) { return request.with_descriptor[at]; });
   } catch (const std::exception& error) {
     std::string_view(error.what()).copy(reply.error.data(), reply.error.size() - 1);
   }
-  std::vector<int> descriptors;
-  for (const ExportedPage& page : pages) {
-    reply.sizes.at(descriptors.size()) = page.size;
-    descriptors.push_back(page.descriptor.get());
-  }
-  channel.send(std::as_bytes(std::span(&reply, 1)), descriptors);
+  reply.count = exported.pages.size();
+  std::ranges::copy(exported.pages, reply.pages.begin());
+  std::vector<int> descriptors(exported.descriptors.size());
+  std::ranges::transform(exported.descriptors, descriptors.begin(), &Descriptor::get);
+  channel.send(reply, descriptors);
 }
 
 ShareHandle handle_for(const Pool& pool, const Share& share,

@@ -5,8 +5,9 @@
 #include <thread>
 
 #include "pool/pool.h"
-#include "share/channel.h"
 #include "share/handle.h"
+#include "share/messages.h"
+#include "share/receivers.h"
 
 namespace torch_pool {
 
@@ -29,17 +30,22 @@ class ShareServer {
 
   /// For a server that is never destroyed. Does nothing in a forked child.
   void remove_socket() const;
-  /// Closes a forked child's copy of the socket, which would hide the parent's death.
-  void disown() { listener_ = {}; }
+  /// Closes a forked child's copies of the sockets, which would hide the parent's death.
+  void disown();
 
  private:
-  void serve() const;
-  void answer(const Channel& channel) const;
+  void serve();
+  /// Reads one message. False if no more requests will come on that connection.
+  [[nodiscard]] bool hear(Channel& channel);
+  void answer(const Channel& channel, const PageRequest& request) const;
 
   FindPool find_pool_;
   std::filesystem::path folder_;
   Descriptor listener_;
   Descriptor stop_;
+  std::shared_ptr<Receivers> receivers_ = std::make_shared<Receivers>();
+  std::mutex mutex_;  ///< Only a forked child competes with the thread for it.
+  std::vector<Channel> askers_;
   std::thread thread_;
 };
 

@@ -42,6 +42,8 @@ caching::ShareableHandle Allocator::shareIpcHandle(void* pointer) {
 }
 
 std::shared_ptr<void> Allocator::getIpcDevPtr(std::string handle) {
+  static std::once_flag stops_at_exit;
+  std::call_once(stops_at_exit, [] { std::atexit([] { get().imports_.stop(); }); });
   return imports_.open(devices_.pool(c10::cuda::current_device()), handle);
 }
 

@@ -2,9 +2,13 @@
 
 // Just enough to register and assert. pytest does the rest, so the tests build offline.
 
+#include <chrono>
+#include <cstdint>
+#include <cstdlib>
 #include <functional>
 #include <sstream>
 #include <string>
+#include <thread>
 
 namespace torch_pool::testing {
 
@@ -41,6 +45,19 @@ std::string message_of(const Step& step) {
     return error.what();
   }
   return {};
+}
+
+inline std::uint64_t from_environment(const char* name, std::uint64_t usual) {
+  const char* given = std::getenv(name);
+  return given != nullptr ? std::stoull(given) : usual;
+}
+
+/// Waits for another thread to bring something about. False if a minute was not enough.
+inline bool comes_true(const std::function<bool()>& condition) {
+  for (int tried = 0; tried < 60'000 && !condition(); ++tried) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return condition();
 }
 
 }  // namespace torch_pool::testing

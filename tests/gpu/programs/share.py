@@ -52,6 +52,35 @@ def siblings():
     print([process.exitcode for process in processes])
 
 
+def copy_each_turn(pipe):
+    total = torch.zeros((), device="cuda")
+    while tensors := pipe.recv():
+        total += sum(tensor[-1] for tensor in tensors)
+        del tensors
+        pipe.send(total.item())
+
+
+def turns():
+    """The same pages are shared again with new contents, then moved, then given back."""
+    here, there = context.Pipe()
+    receiver = start(copy_each_turn, there)
+    torch_pool.enable()
+    expected = 0
+    for turn, (count, size) in enumerate([(40, 3), (40, 3), (3, 90), (1, 1000), (40, 3)]):
+        tensors = [torch.full((size * MIB // 4,), turn + 1.0, device="cuda") for _ in range(count)]
+        here.send(tensors)
+        expected += count * (turn + 1)
+        assert here.recv() == expected
+        del tensors
+        torch.cuda.ipc_collect()
+    before = torch.cuda.mem_get_info()[0]
+    torch.cuda.empty_cache()
+    print((torch.cuda.mem_get_info()[0] - before) // MIB)
+    here.send([])
+    receiver.join()
+    assert receiver.exitcode == 0
+
+
 def offer(pipe):
     tensor = torch.ones(MIB, device="cuda")
     pipe.send_bytes(ForkingPickler.dumps(tensor))
@@ -77,6 +106,8 @@ if __name__ == "__main__":
     scenario = sys.argv[1]
     if scenario == "siblings":
         siblings()
+    elif scenario == "turns":
+        turns()
     else:
         if scenario != "stock receiver":
             torch_pool.enable()

@@ -8,6 +8,13 @@ def test_siblings_share_tensors_and_the_sender_gets_the_memory_back():
     assert result.stdout == "[0, 0]\n", result.stderr
 
 
+@pytest.mark.whole_card
+def test_empty_cache_frees_the_pages_that_a_receiver_has_dropped():
+    result = program("share.py", "turns", timeout=300)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) >= 1000
+
+
 @pytest.mark.parametrize(
     ("scenario", "cause"),
     [

@@ -10,11 +10,6 @@
 
 namespace torch_pool::testing {
 
-inline std::uint64_t from_environment(const char* name, std::uint64_t usual) {
-  const char* given = std::getenv(name);
-  return given != nullptr ? std::stoull(given) : usual;
-}
-
 /// A seeded program that uses a pool as correct PyTorch programs do, and checks real bytes.
 /// Several may share one pool, each on its own thread.
 class RandomJob {

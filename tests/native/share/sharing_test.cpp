@@ -1,6 +1,8 @@
 // Two pools stand for two processes. The pages still travel through the socket.
 
 #include <array>
+#include <future>
+#include <random>
 
 #include "rig.h"
 #include "share/imports.h"
@@ -22,6 +24,29 @@ struct Pair {
   }
   std::shared_ptr<void> open(const Sent& sent) { return imports.open(receiver.pool, sent.handle); }
 
+  /// Frees the block, and returns what the receiver has left once the sender has emptied its cache.
+  std::size_t left_after_release(Range block) {
+    sender.free(block);
+    sender.pool.trim({});
+    return receiver.device->resources();
+  }
+  int calls_of(std::string_view name, const std::function<void()>& step) const {
+    int calls = 0;
+    receiver.device->set_saboteur([&](std::string_view call) { calls += call == name ? 1 : 0; });
+    step();
+    receiver.device->set_saboteur({});
+    return calls;
+  }
+  std::uint8_t first_byte(const Sent& sent) {
+    const std::shared_ptr<void> base = open(sent);
+    return byte_on(*receiver.device, from_pointer<Address>(base.get()) + sent.offset);
+  }
+  Sent send_stamped(Range block, std::uint8_t value) {
+    sender.device->fill(kMain, {block.start, 1}, value);
+    sender.device->synchronize();
+    return send(block);
+  }
+
   Rig sender{kGiB, {.page_size = 2 * kMiB}};
   Rig receiver{kGiB};
   Imports imports;
@@ -31,9 +56,9 @@ struct Pair {
 
 TEST(a_receiver_maps_only_the_pages_of_the_block) {
   Pair pair;
-  pair.sender.use(21 * kMiB);
+  const Range before = pair.sender.use(21 * kMiB);
   const Range block = pair.sender.use(300 * kMiB);
-  pair.sender.use(50 * kMiB);
+  const Range after = pair.sender.use(50 * kMiB);
   pair.sender.device->fill(kMain, {block.start + (block.size - 1), 1}, 7);
   pair.sender.device->synchronize();
   const Pair::Sent sent = pair.send(block);
@@ -46,6 +71,88 @@ TEST(a_receiver_maps_only_the_pages_of_the_block) {
   pair.receiver.device->fill(kMain, {there, 1}, 9);
   base.reset();
   EXPECT_EQ(byte_on(*pair.sender.device, block.start), 9);
+  pair.sender.free(after);
+  pair.sender.free(before);
+  EXPECT_EQ(pair.left_after_release(block), 0);
+}
+
+TEST(pages_that_are_shared_again_open_with_no_import) {
+  Pair pair;
+  for (std::uint8_t turn = 1; turn <= 3; ++turn) {
+    std::vector<Range> blocks(20);
+    std::vector<std::shared_ptr<void>> opened;
+    const auto hand_over = [&] {
+      for (Range& block : blocks) {
+        const Pair::Sent sent = pair.send_stamped(block = pair.sender.allocate(3 * kMiB), turn);
+        const auto base = from_pointer<Address>(opened.emplace_back(pair.open(sent)).get());
+        EXPECT_EQ(byte_on(*pair.receiver.device, base + sent.offset), turn);
+      }
+    };
+    EXPECT_EQ(pair.calls_of("import_page", hand_over), turn == 1 ? 30 : 0);
+    EXPECT_EQ(pair.calls_of("synchronize", [&] { opened.clear(); }), 1);
+    for (const Range& block : blocks) pair.sender.free(block);
+  }
+  pair.sender.pool.trim({});
+  EXPECT_EQ(pair.receiver.device->resources(), 0);
+}
+
+TEST(a_receiver_follows_pages_that_the_sender_has_moved_or_replaced) {
+  Pair pair;
+  pair.sender.set_limit(64 * kMiB);
+  std::mt19937_64 random(1);
+  std::vector<Range> live;
+  const std::shared_ptr<void> always_open = pair.open(pair.send(pair.sender.allocate(kMiB)));
+  for (int turn = 0; turn < 300; ++turn) {
+    const auto value = static_cast<std::uint8_t>(1 + (turn % 250));
+    live.push_back(pair.sender.allocate((1 + (random() % 9)) * kMiB));
+    EXPECT_EQ(pair.first_byte(pair.send_stamped(live.back(), value)), value);
+    if (live.size() < 5) continue;
+    std::swap(live[random() % live.size()], live.back());
+    pair.sender.free(live.back());
+    live.pop_back();
+    if (turn % 50 == 0) pair.sender.pool.trim({});
+  }
+  EXPECT(pair.sender.activity().pages_moved > 0);
+  for (const Range& block : live) pair.sender.free(block);
+  pair.sender.pool.trim({});
+  EXPECT_EQ(pair.receiver.device->resources(), 3);
+}
+
+TEST(a_recall_waits_for_the_receivers_queued_work) {
+  Pair pair;
+  const std::shared_ptr<void> kept = pair.open(pair.send(pair.sender.use(kMiB)));
+  const Range block = pair.sender.allocate(4 * kMiB);
+  std::shared_ptr<void> base = pair.open(pair.send(block));
+  pair.receiver.device->fill(kSide, {from_pointer<Address>(base.get()), 1}, 5);
+  base.reset();
+  // The simulated device ends the test if queued work finds its pages gone.
+  EXPECT_EQ(pair.left_after_release(block), 3);
+  pair.receiver.device->synchronize();
+}
+
+TEST(a_stuck_receiver_holds_its_sender_up_once_and_recovers) {
+  Pair pair;
+  const Range block = pair.sender.allocate(4 * kMiB);
+  pair.open(pair.send(block));
+  std::promise<void> go_on;
+  pair.receiver.device->set_onlooker(
+      [go = go_on.get_future().share()](std::string_view) { go.wait(); });
+  pair.sender.free(block);
+  pair.sender.pool.trim({});
+  go_on.set_value();
+  const Range again = pair.sender.allocate(4 * kMiB);
+  EXPECT_EQ(pair.first_byte(pair.send_stamped(again, 3)), 3);
+  pair.left_after_release(again);
+  EXPECT(comes_true([&] { return pair.receiver.device->resources() == 0; }));
+}
+
+TEST(the_pages_of_a_sender_that_exits_go_with_their_last_tensor) {
+  Pair pair;
+  pair.open(pair.send(pair.sender.use(8 * kMiB)));
+  std::shared_ptr<void> base = pair.open(pair.send(pair.sender.use(2 * kMiB)));
+  pair.server.reset();
+  EXPECT(comes_true([&] { return pair.receiver.device->resources() == 3; }));
+  base.reset();
   EXPECT_EQ(pair.receiver.device->resources(), 0);
 }
 
@@ -75,8 +182,9 @@ TEST(handles_of_other_allocators_are_refused) {
 
 TEST(a_failed_import_leaves_nothing_mapped) {
   Pair pair;
-  const Pair::Sent sent = pair.send(pair.sender.use(6 * kMiB));
-  for (int doomed = 0; doomed < 16; ++doomed) {
+  for (int doomed = 0; doomed < 12; ++doomed) {
+    const Range block = pair.sender.use(6 * kMiB);
+    const Pair::Sent sent = pair.send(block);
     int calls = 0;
     pair.receiver.device->set_saboteur([&](std::string_view) {
       if (calls++ == doomed) throw DriverError("injected");
@@ -84,19 +192,19 @@ TEST(a_failed_import_leaves_nothing_mapped) {
     std::ignore = message_of<Error>([&] { return pair.open(sent); });
     pair.receiver.device->set_saboteur({});
     EXPECT(calls > doomed && pair.open(sent) != nullptr);
-    EXPECT_EQ(pair.receiver.device->resources(), 0);
+    EXPECT_EQ(pair.left_after_release(block), 0);
   }
 }
 
 TEST(dropping_a_received_tensor_does_not_destroy_a_capture) {
   Pair pair;
-  const Pair::Sent sent = pair.send(pair.sender.use(kMiB));
-  std::shared_ptr<void> base = pair.open(sent);
+  const Range block = pair.sender.use(kMiB);
+  std::shared_ptr<void> base = pair.open(pair.send(block));
   Capture capture(pair.receiver, {1, 0});
   base.reset();
+  EXPECT(pair.left_after_release(block) > 0);
   EXPECT(capture.end());
-  pair.open(sent);
-  EXPECT_EQ(pair.receiver.device->resources(), 0);
+  EXPECT(comes_true([&] { return pair.receiver.device->resources() == 0; }));
 }
 
 TEST(a_miss_first_collects_what_receivers_let_go_of) {
