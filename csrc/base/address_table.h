@@ -13,7 +13,9 @@ class AddressTable {
  public:
   /// `address` must not be present.
   void insert(Address address, Record& record) {
-    if (++count_ * 2 > mask_) [[unlikely]] {
+    // Each collision is a branch that the processor guesses wrong, so a table that fits the caches
+    // is kept sparse.
+    if (++count_ * (mask_ < kSparseSlots ? 4 : 2) > mask_) [[unlikely]] {
       grow();
     }
     slots_[probe(address)] = {address, &record};
@@ -54,7 +56,8 @@ class AddressTable {
     Record* record = nullptr;
   };
 
-  static constexpr unsigned kFirstBits = 10;
+  static constexpr unsigned kFirstBits = 12;
+  static constexpr std::size_t kSparseSlots = 1U << 14U;
 
   [[nodiscard]] std::size_t home(Address address) const {
     return ((raw(address) >> 9U) * 0x9E3779B97F4A7C15ULL) >> shift_;

@@ -21,11 +21,13 @@ struct Reclaimer::Segment {
   Grant grant;
 };
 
-void Reclaimer::collect_pending() {
-  if (order_.pending.empty()) return;
+bool Reclaimer::collect_pending() {
+  if (order_.pending.empty()) return false;
   order_.pending.poll();
   const Arena::Lock lock = arena_.lock();
-  for (Block* block : order_.pending.take_finished()) arena_.finish_pending(*block);
+  const std::vector<Block*> finished = order_.pending.take_finished();
+  for (Block* block : finished) arena_.finish_pending(*block);
+  return !finished.empty();
 }
 
 bool Reclaimer::drain() {

@@ -16,8 +16,8 @@ class Reclaimer {
             ActivityLog& activity)
       : arena_(arena), pages_(pages), order_(order), segments_(segments), activity_(activity) {}
 
-  /// Frees the pending blocks whose streams are done with them.
-  void collect_pending();
+  /// Frees the pending blocks whose streams are done with them. True if there were any.
+  bool collect_pending();
   /// Waits on the host until all that was freed so far is clean. False, at once, during a capture.
   bool drain();
   /// Drains if that could gain anything.

@@ -8,6 +8,8 @@
 namespace torch_pool {
 namespace {
 
+constexpr std::size_t kQueuesKept = 8;
+
 /// Null if it cannot be recorded now.
 std::shared_ptr<Event> event_after(const Use& use) {
   std::shared_ptr<Event> event;
@@ -35,12 +37,12 @@ void PendingFrees::put(Entry entry) {
   const std::uint64_t age = entry.age = ++added_;
   for (const Wait& wait : entry.waits)
     (wait.event ? queues_ : put_off_)[wait.use].push_back({age, wait});
-  any_put_off_ = !put_off_.empty();
+  any_put_off_.store(!put_off_.empty(), std::memory_order_release);
   entries_.emplace(age, std::move(entry));
 }
 
 void PendingFrees::poll() {
-  for (const Use& use : streams_of(put_off_)) {
+  for (const Use& use : any_put_off_ ? streams_of(put_off_) : std::vector<Use>{}) {
     if (use.driver->is_lasting(use.stream)) record_put_off(use);
   }
   for (const Use& use : streams_of(queues_)) {
@@ -97,7 +99,8 @@ void PendingFrees::wait_for_all() {
 std::optional<PendingFrees::Item> PendingFrees::first_of(const Use& use) const {
   const std::scoped_lock lock(mutex_);
   const auto queue = queues_.find(use);
-  return queue != queues_.end() ? std::optional(queue->second.front()) : std::nullopt;
+  if (queue == queues_.end() || queue->second.empty()) return std::nullopt;
+  return queue->second.front();
 }
 
 /// Does nothing if another thread has ended that wait already.
@@ -109,8 +112,8 @@ void PendingFrees::end_wait(const Item& item) {
   std::vector<Wait>& waits = entry->second.waits;
   const auto wait = std::ranges::find(waits, item.wait.use, &Wait::use);
   if (wait == waits.end()) return;
-  event = wait->event;
   unqueue(*wait, item.age);
+  event = std::move(wait->event);
   waits.erase(wait);
   if (!waits.empty()) return;
   finished_.push_back(entry->second.block);
@@ -121,9 +124,13 @@ void PendingFrees::end_wait(const Item& item) {
 void PendingFrees::unqueue(const Wait& wait, std::uint64_t age) {
   Queues& queues = wait.event ? queues_ : put_off_;
   const auto queue = queues.find(wait.use);
-  queue->second.erase(std::ranges::find(queue->second, age, &Item::age));
-  if (queue->second.empty()) queues.erase(queue);
-  any_put_off_ = !put_off_.empty();
+  std::deque<Item>& items = queue->second;
+  items.front().age == age
+      ? items.pop_front()
+      : static_cast<void>(items.erase(std::ranges::find(items, age, &Item::age)));
+  // Making a queue takes two calls of `malloc`, so a few stay for the next free.
+  if (items.empty() && (!wait.event || queues.size() > kQueuesKept)) queues.erase(queue);
+  any_put_off_.store(!put_off_.empty(), std::memory_order_release);
 }
 
 bool PendingFrees::empty() const {

@@ -7,16 +7,28 @@ Pool::Pool(std::shared_ptr<Driver> driver, const Settings& settings, Hooks hooks
   apply(settings);
 }
 
+inline Block* Pool::find_hit(const Request& request) {
+  Area* area = request.size <= largest_request_ ? arena_.find_area(request) : nullptr;
+  if (area == nullptr || !area->space.is_present()) [[unlikely]] {
+    return nullptr;
+  }
+  return area->best_fit(block_size(request.size), request.caller.stream);
+}
+
 // A hit, and the free of a block that one stream used, make no driver call and no `malloc`.
 [[gnu::flatten]] Receipt Pool::allocate(const Request& request) {
-  if (request.size <= largest_request_) [[likely]] {
-    const Bytes size = block_size(request.size);
+  if (const Arena::Lock lock = arena_.lock(); Block* block = find_hit(request)) [[likely]] {
+    return arena_.take(*block, block_size(request.size), request);
+  }
+  return allocate_after_miss(request);
+}
+
+/// In a job with several streams, most misses need only the blocks that have finished waiting.
+Receipt Pool::allocate_after_miss(const Request& request) {
+  if (reclaimer_.collect_pending()) {
     const Arena::Lock lock = arena_.lock();
-    Area* area = arena_.find_area(request);
-    if (area != nullptr && area->space.is_present()) [[likely]] {
-      if (Block* block = area->best_fit(size, request.caller.stream)) [[likely]] {
-        return arena_.take(*block, size, request);
-      }
+    if (Block* block = find_hit(request)) {
+      return arena_.take(*block, block_size(request.size), request);
     }
   }
   return supplier_.allocate(request);

@@ -112,6 +112,9 @@ class Pool {
     bool repays = false;
   };
 
+  /// Needs the lock.
+  [[nodiscard]] Block* find_hit(const Request& request);
+  [[gnu::noinline]] Receipt allocate_after_miss(const Request& request);
   [[gnu::noinline]] void do_chores(const Chores& chores);
   void note_use(Block& block, StreamCalls& device, Stream stream);
   void apply(const Settings& settings);

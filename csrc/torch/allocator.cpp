@@ -13,6 +13,12 @@ namespace {
 
 void delete_pointer(void* pointer) { Allocator::get().raw_delete(pointer); }
 
+/// The default stream's handle is null. Asking PyTorch for that would take a twentieth of a hit.
+cudaStream_t current_handle(c10::DeviceIndex device) {
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
+  return stream.id() == 0 ? nullptr : stream.stream();
+}
+
 enum class Change : std::int8_t { freed = -1, allocated = 1 };
 
 void tell_sanitizer(void* pointer, Change change) {
@@ -84,12 +90,12 @@ inline void* Allocator::allocate_on(Device device, cudaStream_t stream, size_t s
 
 c10::DataPtr Allocator::allocate(size_t size) {
   const Device device = devices_.current();
-  return own(allocate_on(device, c10::cuda::getCurrentCUDAStream(device).stream(), size), device);
+  return own(allocate_on(device, current_handle(device), size), device);
 }
 
 void* Allocator::raw_alloc(size_t size) {
   const Device device = devices_.current();
-  return allocate_on(device, c10::cuda::getCurrentCUDAStream(device).stream(), size);
+  return allocate_on(device, current_handle(device), size);
 }
 
 void* Allocator::raw_alloc_with_stream(size_t size, cudaStream_t stream) {
@@ -107,7 +113,7 @@ void Allocator::raw_delete(void* pointer) {
   tell_sanitizer(pointer, Change::freed);
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::ALL);
   const auto pools = devices_.pools();
-  std::size_t device = this_thread.last_device;
+  std::size_t device = pools.size() > 1 ? this_thread.last_device : 0;
   for (std::size_t tried = 0; tried < pools.size(); ++tried, ++device) {
     if (device >= pools.size()) device = 0;
     if (const auto receipt = pools[device]->free(from_pointer<Address>(pointer), origin.get())) {
