@@ -50,7 +50,7 @@ PageName Mapper::name_page_at(Address start) {
   static std::atomic<std::uint64_t> named{0};
   const std::scoped_lock lock(mutex_);
   Page& page = shared_page_at(start);
-  if (page.name == PageName::none) page.name = PageName{++named};
+  if (page.name == kUnnamed) page.name = PageName{++named};
   return page.name;
 }
 

@@ -8,10 +8,11 @@
 namespace torch_pool {
 
 /// Tells other processes one page of this process from all its others, past and future.
-enum class PageName : std::uint64_t { none };
+enum class PageName : std::uint64_t {};
+inline constexpr PageName kUnnamed{};
 
 struct SharedPage {
-  PageName name = PageName::none;
+  PageName name = kUnnamed;
   Range home;  ///< In the process that owns it.
 
   bool operator==(const SharedPage&) const = default;
@@ -28,7 +29,7 @@ struct Page {
   const Bytes size;
   const Place place;
   // Only the `Mapper` changes these.
-  PageName name = PageName::none;  ///< It gets one when it is first shared.
+  PageName name = kUnnamed;  ///< It gets one when it is first shared.
   std::vector<Address> mappings;
   bool was_unmapped = false;  ///< From some address, since it was last mapped.
 };

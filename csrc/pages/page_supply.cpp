@@ -45,7 +45,7 @@ void PageSupply::release(Batch batch) {
       mapper_.unmap_everywhere(*leaving.page);
       driver_.release_page(leaving.page->handle);
       activity_.count(&Activity::pages_released);
-      if (leaving.page->name != PageName::none) shared.push_back(leaving.page->name);
+      if (leaving.page->name != kUnnamed) shared.push_back(leaving.page->name);
     });
   });
   if (const auto holders = copy_under(mutex_, holders_)) holders->recall(shared);

@@ -140,7 +140,7 @@ void Sender::hear_recalls() {
   block_signals_on_this_thread();
   try {
     for (;;) {
-      const Recall recall = recalls_.receive_whenever<Recall>();
+      const auto recall = recalls_.receive_whenever<Recall>();
       std::unique_lock lock(mutex_);
       mirror_.recall(std::span(recall.pages).first(std::min(recall.count, recall.pages.size())));
       lock.unlock();
