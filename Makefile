@@ -26,6 +26,7 @@ test-gpu:
 
 stress:
 	$(MAKE) -s -j$(shell nproc) -C tests/native
+	TORCH_POOL_STRESS_OPERATIONS=$(OPERATIONS) build/native-plain/tests what_is_remembered_stays_bounded_while_loops_come_and_go
 	TORCH_POOL_STRESS_OPERATIONS=$(OPERATIONS) build/native-plain/tests threads_stress_everything_and_nothing_leaks
 	@echo "$(OPERATIONS) operations, and nothing was corrupted or leaked"
 

@@ -64,6 +64,9 @@ class IdlePages {
 /// The size of a new page for `needed` more bytes of a hole that has `space` left.
 Bytes new_page_size(const PlanLimits& limits, Bytes needed, Bytes space, Bytes room) {
   Bytes size = limits.page;
+  if (limits.fits_exactly) {
+    size = std::clamp(round_down(needed, limits.smallest_page), limits.smallest_page, size);
+  }
   while (size > limits.smallest_page &&
          ((size / 2 >= needed && !limits.grows_ahead) || size > room)) {
     size = round_up(size / 2, limits.smallest_page);

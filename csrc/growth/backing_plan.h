@@ -36,6 +36,8 @@ struct PlanLimits {
   /// created.
   std::optional<Bytes> host_room{};
   bool grows_ahead = false;  ///< New pages keep their size, though the request needs less.
+  /// New pages end with the request, so that no neighbour shares more than the smallest one.
+  bool fits_exactly = false;
 };
 
 /// Idle pages in a row that leave one free block.

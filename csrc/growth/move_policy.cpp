@@ -11,10 +11,13 @@ constexpr double kCheapGrowth = 0.02;
 
 /// While its layout settles, a job may spend so many microseconds, and so many moves of each page.
 constexpr double kTimeToSettle = 150'000;
+constexpr double kTimeToSettleFences = kTimeToSettle / 2;
 constexpr double kMovesToSettle = 4;
 constexpr double kShareOfTime = 0.01;
 /// What the driver takes to map a page and to remove that mapping later, in microseconds.
 constexpr double kTimeOfAMove = 53;
+/// The same to record an event on each of PyTorch's streams, and to see them pass.
+constexpr double kTimeOfAFence = 200;
 
 constexpr std::size_t kRemembered = 4096;
 
@@ -27,7 +30,7 @@ Bytes share_of(Bytes peak, double share) {
 
 void MovePolicy::start_again() {
   forget_misses();
-  spent_ = 0;
+  spent_ = spent_on_fences_ = 0;
 }
 
 void MovePolicy::forget_misses() {
@@ -57,10 +60,20 @@ Bytes MovePolicy::ceiling_for_loans(Bytes peak) const {
 bool MovePolicy::prefers_growth() {
   const double work = work_done(stats_);
   // The totals may have been reset since.
-  const double earned = kShareOfTime * std::max(0.0, work - std::exchange(work_, work));
-  spent_ = std::max(0.0, spent_ - earned);
+  double earned = kShareOfTime * std::max(0.0, work - std::exchange(work_, work));
+  for (double* spent : {&spent_, &spent_on_fences_}) {
+    const double repaid = std::min(*spent, earned);
+    *spent -= repaid;
+    earned -= repaid;
+  }
   return !slack_ && spent_ > kTimeToSettle + (kMovesToSettle * kTimeOfAMove *
                                               static_cast<double>(table_.count()));
+}
+
+bool MovePolicy::pay_for_fence() {
+  if (prefers_growth() || (!slack_ && spent_on_fences_ > kTimeToSettleFences)) return false;
+  spent_on_fences_ += kTimeOfAFence;
+  return true;
 }
 
 void MovePolicy::note_move(Point point, Bytes size, std::size_t pages, Bytes moved) {

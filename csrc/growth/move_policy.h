@@ -20,9 +20,10 @@ namespace torch_pool {
 
 /// Decides whether a miss moves pages, borrows them, or grows the pool. Not thread-safe.
 ///
-/// A move saves memory and costs driver calls. A job may spend a fixed sum on them while its layout
-/// settles, and after that a hundredth of its time. Beyond that the pool grows, as long as there is
-/// room. A user who sets `slack` gets that limit on the memory instead, whatever it costs.
+/// A move saves memory and costs driver calls, and so does a fence. A job may spend a fixed sum on
+/// them while its layout settles, and after that a hundredth of its time. Beyond that the pool
+/// grows, as long as there is room. A user who sets `slack` gets that limit on the memory instead,
+/// whatever it costs.
 class MovePolicy {
  public:
   MovePolicy(const Stats& stats, const PageTable& table) : stats_(stats), table_(table) {}
@@ -41,6 +42,8 @@ class MovePolicy {
   /// Whether moves have used up their share of the job's time.
   [[nodiscard]] bool prefers_growth();
   void note_move(Point point, Bytes size, std::size_t pages, Bytes moved);
+  /// Whether a miss may record a fence to get another stream's memory.
+  [[nodiscard]] bool pay_for_fence();
 
  private:
   void forget_misses();
@@ -53,6 +56,7 @@ class MovePolicy {
   /// A point has needed a move for the second time, and no new size has needed one since.
   bool is_looping_ = false;
   double spent_ = 0;  ///< On moves, in microseconds, less what the job has earned since.
+  double spent_on_fences_ = 0;
   double work_ = 0;
 };
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "driver/device.h"
 #include "growth/move_policy.h"
 
 namespace torch_pool {
@@ -9,25 +10,27 @@ namespace torch_pool {
 /// Chooses the size of new pages. Not thread-safe.
 ///
 /// The driver charges by the page and not by the byte, but a large page strands more when a small
-/// block outlives its neighbours. So pages are small, unless the job has the habit of emptying the
-/// cache and growing again: memory that is taken and given back whole is cheaper in large ones.
+/// block outlives its neighbours. So pages are small, unless there is room to spare and the memory
+/// is likely to stay, or to be given back whole.
 class PageSizes {
  public:
-  /// The largest page of a job without that habit.
+  /// The largest page otherwise.
   static constexpr Bytes kUsualLargest = 8 * kMiB;
 
-  PageSizes(const Stats& stats, Bytes granularity) : stats_(stats), granularity_(granularity) {}
+  PageSizes(const Stats& stats, const DeviceTraits& traits) : stats_(stats), traits_(traits) {}
 
   /// `chosen` is the `page_size` setting. It forgets any habit.
-  void choose(std::optional<Bytes> chosen);
-  [[nodiscard]] Bytes smallest() const { return chosen_.value_or(granularity_); }
+  void choose(std::optional<Bytes> chosen, Bytes budget);
+  [[nodiscard]] Bytes smallest() const { return chosen_.value_or(traits_.granularity); }
   [[nodiscard]] Bytes for_request(Bytes size) const;
+  /// Zero unless the job has long been adding blocks without freeing any, as when it loads a model
+  /// or fills a cache. Such blocks tend to stay, so each may have pages of its own.
+  [[nodiscard]] Bytes for_lasting();
   /// Zero unless the pool is growing back after the cache was emptied out of habit.
   [[nodiscard]] Bytes for_regrowth() const;
-  /// Large pages strand more, so they are only for a job whose steps leave much of `room` unused.
-  [[nodiscard]] bool has_room_to_spare(Bytes room) const {
-    return stats_.held_bytes.all.current + room >= after_trim_ + regrowth_ + (regrowth_ / 2);
-  }
+  /// The same, made smaller or zero so that what such pages strand fits into the room that the
+  /// job's steps leave unused. `room` is what the pool may still grow by.
+  [[nodiscard]] Bytes for_regrowth_within(Bytes room) const;
   /// The bytes that the pool is expected to grow by, in all, before the cache is emptied again.
   [[nodiscard]] Bytes regrowth() const { return regrowth_; }
   /// For the inside of a live block that is resumed. Zero if its pages should be as they were.
@@ -38,12 +41,16 @@ class PageSizes {
 
  private:
   const Stats& stats_;
-  Bytes granularity_;
+  const DeviceTraits& traits_;
   std::optional<Bytes> chosen_;
   Bytes last_released_ = 0;  ///< Zero unless growing it back took much of the job's time.
   Bytes regrowth_ = 0;
+  Bytes largest_step_ = 0;  ///< The most that a recent trim gave back.
+  Bytes budget_ = kUnlimited;
   Bytes after_trim_ = 0;  ///< The bytes held then.
   double work_ = 0;
+  std::uint64_t freed_ = 0;  ///< How many large blocks had been freed when a miss last looked,
+  std::uint64_t added_ = 0;  ///< and how many had been allocated when that last changed.
 };
 
 }  // namespace torch_pool

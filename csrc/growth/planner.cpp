@@ -3,6 +3,9 @@
 namespace torch_pool {
 namespace {
 
+/// Not all of a free block is whole pages.
+constexpr Bytes kListedPerRequested = 4;
+
 /// PyTorch's own sizes, which users of `MemPool` allocators have come to expect.
 Bytes segment_size(Bytes request) {
   if (size_class_of(request) == SizeClass::small) return 2 * kMiB;
@@ -22,7 +25,7 @@ Decision or_refuse(std::optional<BackingPlan> plan) {
 }  // namespace
 
 void Planner::apply(const Settings& settings) {
-  page_sizes_.choose(settings.page_size);
+  page_sizes_.choose(settings.page_size, budget_.limit());
   moves_.set_slack(settings.slack);
   moves_.start_again();
 }
@@ -37,7 +40,7 @@ Decision Planner::for_request(const Miss& miss) {
   Area& area = *miss.area;
   const Reach reach = reach_of(miss);
   if (Block* block = area.best_fit(miss.size, reach.stream)) return decision::Reuse{block};
-  area.settle_holes(reach.passed);
+  area.settle_holes(reach.passed, reach.enough);
   std::optional<Run> run = cheapest_run(area, miss.size, reach);
   if (run && run->unbacked == 0) return or_refuse(plan_backing(*run, miss.size, {}, {}, table_));
   if (area.backing == Backing::plain) return with_segment(miss);
@@ -163,6 +166,7 @@ bool Planner::could_use_fence(const Miss& miss) const {
 
 bool Planner::wants_fence(const Miss& miss) const {
   const Stream stream = miss.caller.stream;
+  const Bytes enough = reach_of(miss).enough;
   for (const Area* area : arena_.spaces().giving_areas(miss.area->backing)) {
     const bool shares_order = share_order(area->space, *miss.space);
     const auto needs_one = [&](const Block* block) {
@@ -171,7 +175,8 @@ bool Planner::wants_fence(const Miss& miss) const {
     };
     if (shares_order && !area->has_free_blocks_besides(stream)) continue;
     const bool is_small = area->size_class == SizeClass::small;
-    if (std::ranges::any_of(area->free_blocks(is_small ? granularity_ : 0), needs_one)) return true;
+    if (std::ranges::any_of(area->free_blocks(is_small ? granularity_ : 0, enough), needs_one))
+      return true;
     for (const auto& [owner, lane] : area->lanes()) {
       if (area == miss.area && needs_one(lane.blocks.best_fit(miss.size))) return true;
     }
@@ -197,6 +202,8 @@ Reach Planner::reach_of(const Miss& miss) const {
   Reach reach{miss.caller.stream, timeline_.passed(), std::nullopt};
   // No fence says anything about the order of streams within a graph that replays later.
   if (miss.space->is_eager()) reach.foreign = std::max(reach.passed, miss.will_wait_for);
+  // Only the limit is worth a search of every block.
+  if (!miss.at_limit) reach.enough = kListedPerRequested * miss.size;
   return reach;
 }
 
@@ -207,9 +214,12 @@ bool Planner::join_across_streams(const Reach& reach, bool small_too) {
     if (!area->space.is_eager() || !area->has_free_blocks_besides(reach.stream)) continue;
     // Small blocks can be very many, and seldom make up a page.
     if (area->size_class == SizeClass::small && !small_too) continue;
-    area->join_free_neighbours(reach.stream, [&](const Block& block) {
-      return stream_of(block) == reach.stream || block.epoch <= reach.passed;
-    });
+    area->join_free_neighbours(
+        reach.stream,
+        [&](const Block& block) {
+          return stream_of(block) == reach.stream || block.epoch <= reach.passed;
+        },
+        reach.enough);
     joined = true;
   }
   return joined;
@@ -237,16 +247,22 @@ std::optional<Bytes> Planner::room_for(const Miss& miss, Bytes wanted) {
 
 std::optional<PlanLimits> Planner::limits_for(const Miss& miss) {
   PlanLimits limits{page_sizes_.for_request(miss.size), page_sizes_.smallest()};
-  const bool may_grow_ahead =
+  const bool may_be_large =
       !miss.at_limit && miss.space->is_main() && miss.area->size_class == SizeClass::large;
-  const Bytes large_page = may_grow_ahead ? page_sizes_.for_regrowth() : 0;
+  const bool is_regrowing = may_be_large && page_sizes_.for_regrowth() > 0;
+  const Bytes own_page = may_be_large ? page_sizes_.for_lasting() : 0;
   const std::optional<Bytes> room =
-      room_for(miss, large_page > 0 ? kUnlimited : miss.size + limits.page);
+      room_for(miss, is_regrowing || own_page > 0 ? kUnlimited : miss.size + limits.page);
   if (!room) return std::nullopt;
   limits.room = *room;
-  if (large_page > 0 && page_sizes_.has_room_to_spare(surplus(*room, miss.size))) {
+  const Bytes large_page =
+      is_regrowing ? page_sizes_.for_regrowth_within(surplus(*room, miss.size)) : 0;
+  if (large_page > 0) {
     limits.page = large_page;
     limits.grows_ahead = true;
+  } else if (own_page > 0 && *room > arena_.ledger().held()) {
+    limits.page = own_page;
+    limits.fits_exactly = true;
   }
   const bool any_size = miss.at_limit || miss.area->size_class == SizeClass::large;
   limits.largest_moved = any_size ? kUnlimited : limits.page;
@@ -285,7 +301,7 @@ std::vector<Block*> Planner::donors_for(const Miss& miss) const {
   std::vector<Block*> donors;
   for (const Area* area : areas) {
     const bool shares_order = share_order(area->space, *miss.space);
-    for (Block* block : area->free_blocks(granularity_)) {
+    for (Block* block : area->free_blocks(granularity_, reach.enough)) {
       if (shares_order ? reach.can_take(*block) : block->epoch <= reach.passed) {
         donors.push_back(block);
       }

@@ -42,7 +42,8 @@ class Planner {
         table_(pages.table),
         budget_(pages.budget),
         timeline_(timeline),
-        granularity_(pages.driver.traits().granularity) {}
+        granularity_(pages.driver.traits().granularity),
+        page_sizes_(arena.ledger().stats(), pages.driver.traits()) {}
 
   void apply(const Settings& settings);
   /// The cache was emptied, which gave back `released` bytes.
@@ -68,6 +69,10 @@ class Planner {
   [[nodiscard]] bool could_use_fence(const Miss& miss) const;
   /// Whether a fence that has yet to be recorded could bring a block that fits, or a whole page.
   [[nodiscard]] bool wants_fence(const Miss& miss) const;
+  /// Whether the job can spare the time for that fence. If not, the pool grows.
+  [[nodiscard]] bool pay_for_fence(const Miss& miss) {
+    return miss.at_limit || moves_.pay_for_fence();
+  }
   /// Whether a small request would grow the pool, or take a large page, while large pages are idle.
   /// It is better to release one of those, and create small ones.
   [[nodiscard]] bool wants_smaller_pages(const Miss& miss);
@@ -91,7 +96,7 @@ class Planner {
   Budget& budget_;
   const Timeline& timeline_;
   Bytes granularity_;
-  PageSizes page_sizes_{arena_.ledger().stats(), granularity_};
+  PageSizes page_sizes_;
   MovePolicy moves_{arena_.ledger().stats(), table_};
 };
 

@@ -50,9 +50,9 @@ std::optional<Run> cheapest_run(const Heap& heap, Bytes size, const Reach& reach
   if (best) return best;
 
   // The stream's own free blocks are merged and too small, so a run includes one of these.
-  std::vector<Block*> anchors = heap.holes();
+  std::vector<Block*> anchors = heap.holes(reach.enough);
   for (const auto& [stream, lane] : heap.lanes()) {
-    if (stream != reach.stream && reach.foreign) lane.blocks.list(0, anchors);
+    if (stream != reach.stream && reach.foreign) lane.blocks.list(0, anchors, reach.enough);
   }
   for (Block* anchor : anchors) {
     if (!reach.can_use(anchor)) continue;

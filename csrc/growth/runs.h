@@ -12,6 +12,7 @@ struct Reach {
   Epoch passed = 0;
   /// The stream may take other streams' blocks up to this epoch. Empty if it may take none.
   std::optional<Epoch> foreign;
+  Bytes enough = kUnlimited;  ///< Limits the search. See `SizeIndex::list`.
 
   [[nodiscard]] bool can_take(const Block& block) const {
     return block.is_free() && (stream_of(block) == stream || (foreign && block.epoch <= *foreign));

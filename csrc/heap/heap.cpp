@@ -83,8 +83,8 @@ Block& Heap::take_part(Block& block, Range part) {
   return taken;
 }
 
-void Heap::settle_holes(Epoch passed) {
-  std::vector<Block*> starts = holes();
+void Heap::settle_holes(Epoch passed, Bytes enough) {
+  std::vector<Block*> starts = holes(enough);
   for (Block* hole : starts) {
     if (hole->epoch <= passed) hole->epoch = 0;
   }
@@ -105,12 +105,13 @@ void Heap::settle_holes(Epoch passed) {
   }
 }
 
-void Heap::join_free_neighbours(Stream stream, const std::function<bool(const Block&)>& eligible) {
+void Heap::join_free_neighbours(Stream stream, const std::function<bool(const Block&)>& eligible,
+                                Bytes enough) {
   if (streams_with_free_blocks() < 2) return;  // One stream's neighbours have merged already.
   const auto member = [&](const Block* block) {
     return block != nullptr && block->is_free() && eligible(*block);
   };
-  std::vector<Block*> starts = free_blocks();
+  std::vector<Block*> starts = free_blocks(0, enough);
   std::erase_if(starts, [&](const Block* block) {
     return !member(block) || member(block->before) || !member(block->after);
   });
@@ -122,15 +123,15 @@ void Heap::join_free_neighbours(Stream stream, const std::function<bool(const Bl
   }
 }
 
-std::vector<Block*> Heap::holes() const {
+std::vector<Block*> Heap::holes(Bytes enough) const {
   std::vector<Block*> blocks;
-  holes_.blocks.list(0, blocks);
+  holes_.blocks.list(0, blocks, enough);
   return blocks;
 }
 
-std::vector<Block*> Heap::free_blocks(Bytes size) const {
+std::vector<Block*> Heap::free_blocks(Bytes size, Bytes enough) const {
   std::vector<Block*> blocks;
-  for (const auto& [stream, lane] : lanes_) lane.blocks.list(size, blocks);
+  for (const auto& [stream, lane] : lanes_) lane.blocks.list(size, blocks, enough);
   return blocks;
 }
 

@@ -22,7 +22,8 @@ inline Stream stream_of(const Block& block) { return block.lane->stream; }
 /// Splits ranges of addresses into blocks, and merges them again. Not thread-safe.
 ///
 /// Free neighbours merge when one stream owns both. A reference to a block stays valid until the
-/// block is merged into the one before it.
+/// block is merged into the one before it. A method that takes `enough` looks only at the blocks
+/// that `SizeIndex::list` gives for it.
 class Heap {
  public:
   Heap() = default;
@@ -100,15 +101,16 @@ class Heap {
   Block& take_part(Block& block, Range part);
 
   /// Clears the epoch of each hole whose fence has passed, and merges neighbours that agree.
-  void settle_holes(Epoch passed);
+  void settle_holes(Epoch passed, Bytes enough = kUnlimited);
 
   /// Gives to `stream` every stretch of two or more free neighbours that are all `eligible`.
-  void join_free_neighbours(Stream stream, const std::function<bool(const Block&)>& eligible);
+  void join_free_neighbours(Stream stream, const std::function<bool(const Block&)>& eligible,
+                            Bytes enough = kUnlimited);
 
   [[nodiscard]] const std::map<Stream, Lane>& lanes() const { return lanes_; }
-  [[nodiscard]] std::vector<Block*> holes() const;
+  [[nodiscard]] std::vector<Block*> holes(Bytes enough = kUnlimited) const;
   /// The free blocks of every stream that have at least `size` bytes.
-  [[nodiscard]] std::vector<Block*> free_blocks(Bytes size = 0) const;
+  [[nodiscard]] std::vector<Block*> free_blocks(Bytes size = 0, Bytes enough = kUnlimited) const;
   [[nodiscard]] bool has_free_blocks_besides(Stream stream) const;
   [[nodiscard]] std::size_t streams_with_free_blocks() const;
   /// The free block that contains `range`, or null. Linear in the free blocks that are that large.

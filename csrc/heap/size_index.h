@@ -51,9 +51,19 @@ class SizeIndex {
   }
 
   /// Appends the blocks of at least `size`, in order.
-  void list(Bytes size, std::vector<Block*>& blocks) const {
-    for (Block* at = best_fit(size); at != nullptr; at = after(*at)) {
-      blocks.push_back(at);
+  ///
+  /// So that a miss costs about the same however many blocks there are, it may say how many bytes
+  /// are `enough`. It then gets that much of each power of two of sizes, or a few dozen blocks if
+  /// that is more.
+  void list(Bytes size, std::vector<Block*>& blocks, Bytes enough = kUnlimited) const {
+    constexpr std::size_t kLeastListed = 64;
+    for (Block* at = best_fit(size); at != nullptr;) {
+      const Bytes next_power = 2 * std::bit_floor(at->size);
+      Bytes listed = 0;
+      for (std::size_t count = 1; at != nullptr && at->size < next_power; ++count) {
+        listed += blocks.emplace_back(at)->size;
+        at = count >= kLeastListed && listed >= enough ? best_fit(next_power) : after(*at);
+      }
     }
   }
 

@@ -18,6 +18,20 @@ void Inspector::sample() {
   spiller_.sample();
 }
 
+// The stranded bytes matter most at the peak, and cost too much to follow all the time. The more
+// blocks there are to go over, the more misses pass between two samples.
+void Inspector::note_miss() {
+  constexpr std::uint64_t kBlocksPerMiss = 64;
+  const Arena::Lock lock = arena_.lock();
+  const Stats& stats = arena_.ledger().stats();
+  if (stats.held_bytes.all.current < stats.held_bytes.all.peak ||
+      ++misses_unsampled_ < stats.live_blocks.of(SizeClass::large).current / kBlocksPerMiss) {
+    return;
+  }
+  misses_unsampled_ = 0;
+  sample_stranded();
+}
+
 void Inspector::sample_stranded() {
   if (!arena_.transit().is_idle()) return;  // Pages in transit would count.
   Bytes stranded = 0;

@@ -23,8 +23,8 @@ class Inspector {
   [[nodiscard]] Stats stats();
   /// Brings those up to date.
   void sample();
-  /// The same for the stranded bytes alone. Needs the lock.
-  void sample_stranded();
+  /// Now and then, does the same for the stranded bytes alone.
+  void note_miss();
 
   [[nodiscard]] Account account();
   [[nodiscard]] Shortage shortage(Bytes requested, Purpose purpose);
@@ -38,6 +38,7 @@ class Inspector {
   void check_invariants();
 
  private:
+  void sample_stranded();
   void sample_splits();
   void check_blocks() const;
   void check_pages() const;
@@ -48,6 +49,7 @@ class Inspector {
   const Pauser& pauser_;
   Spiller& spiller_;
   const ActivityLog& activity_;
+  std::uint64_t misses_unsampled_ = 0;  ///< Under the pool's lock.
 };
 
 }  // namespace torch_pool

@@ -27,7 +27,8 @@ std::optional<Receipt> MissLadder::catch_up(Miss& miss, const Request& request) 
   }
   miss.point = planner_.point_of(miss.size);
   if (auto receipt = take_loan(miss, request)) return receipt;
-  const bool wants_fence = !miss.capturing && planner_.wants_fence(miss);
+  const bool wants_fence =
+      !miss.capturing && planner_.wants_fence(miss) && planner_.pay_for_fence(miss);
   lock.unlock();
   if (wants_fence) order_.timeline.record(miss.caller.stream);
   order_.timeline.poll();

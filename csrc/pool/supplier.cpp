@@ -135,11 +135,7 @@ std::optional<Receipt> Supplier::serve(Miss& miss, const Request& request) {
 
 std::optional<Receipt> Supplier::try_ladder(Miss& miss, const Request& request) {
   if (auto receipt = parts_.ladder.catch_up(miss, request)) return receipt;
-  Arena::Lock lock = parts_.arena.lock();
-  // The stranded bytes matter most at the peak, and cost too much to follow all the time.
-  const Tally& held = parts_.arena.ledger().stats().held_bytes.all;
-  if (held.current == held.peak) parts_.inspector.sample_stranded();
-  lock.unlock();
+  parts_.inspector.note_miss();
   const std::optional<Receipt> receipt = parts_.ladder.climb(miss, request);
   was_at_limit_ = miss.at_limit;
   return receipt;

@@ -33,7 +33,7 @@ def test_the_report(replay):
     assert report["peak_live_bytes"] == 16 * GIB
     assert 16 * GIB <= report["peak_reserved_bytes"] <= 16.1 * GIB
     pages = report["pages"]
-    assert pages["created"] * 8 * MIB == report["peak_reserved_bytes"]
+    assert 8 * MIB <= report["peak_reserved_bytes"] / pages["created"] <= 16 * MIB
     assert pages["mapped"] == pages["created"] + pages["moved"]
     assert pages["unmapped"] == pages["released"] == 0
     assert len(report["driver_calls_by_step"]) == 2

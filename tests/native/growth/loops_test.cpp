@@ -1,5 +1,7 @@
 // What the pool does about moves that a job repeats, and about those that it does not.
 
+#include <malloc.h>
+
 #include <random>
 
 #include "pool/move_cost.h"
@@ -113,18 +115,29 @@ TEST(a_loop_survives_each_driver_call_failing) {
   });
 }
 
+// `make stress` runs this for ten million operations.
 TEST(what_is_remembered_stays_bounded_while_loops_come_and_go) {
+  constexpr std::uint64_t kOperationsInALoop = 50;
+  const std::uint64_t loops =
+      from_environment("TORCH_POOL_STRESS_OPERATIONS", 20'000) / kOperationsInALoop;
   Rig rig(kGiB, {.slack = 0});
   rig.device->set_lagging(false);
-  for (Bytes loop = 0; loop < 400; ++loop) {
+  const Bytes heap = mallinfo2().uordblks;
+  for (std::uint64_t loop = 0; loop < loops; ++loop) {
+    // It outlives the loop's steps, so that no two loops pass the same points.
+    const Range marker = rig.allocate((2 * kMiB) + (loop / 4096 * 512));
     for (int step = 0; step < 5; ++step) {
-      const std::vector<Range> kept = rig.fragment(4, 32 * kMiB);
-      rig.free(rig.use((64 * kMiB) - (loop * 512)));
-      for (const Range& block : kept) rig.free(block);
+      std::array<Range, 4> blocks;
+      for (Range& block : blocks) block = rig.allocate(32 * kMiB);
+      for (const std::size_t at : {0, 2}) rig.free(blocks.at(at));
+      rig.free(rig.allocate((64 * kMiB) - (loop % 4096 * 512)));
+      for (const std::size_t at : {1, 3}) rig.free(blocks.at(at));
     }
+    rig.free(marker);
     EXPECT_LE(rig.device->resources(), 1500);
+    if (loop % 100 == 0) EXPECT_LE(mallinfo2().uordblks, heap + (2 * kMiB));
   }
-  EXPECT(rig.activity().loans_repeated > 400);
+  EXPECT(rig.activity().loans_repeated > loops);
   rig.finish();
 }
 
@@ -154,6 +167,37 @@ TEST(moves_that_never_repeat_give_way_to_growth_unless_the_user_or_the_limit_for
   }
 }
 
+/// Two streams take turns with one block's worth of memory. Returns the last hundred steps' fences.
+std::uint64_t fences_of_streams_in_turn(Rig& rig) {
+  rig.device->set_lagging(false);
+  std::uint64_t before = 0;
+  for (int step = 0; step < 600; ++step) {
+    if (step == 500) before = rig.activity().fences;
+    for (const Stream stream : {kMain, kSide}) rig.free(rig.use(100 * kMiB, stream));
+  }
+  return rig.activity().fences - before;
+}
+
+TEST(fences_in_every_step_give_way_to_growth_unless_the_user_or_the_limit_forbids) {
+  Rig roomy(kGiB);
+  EXPECT_EQ(fences_of_streams_in_turn(roomy), 0);
+  for (const Settings& settings :
+       {Settings{.slack = 0}, Settings{.budget = Quantity{150 * kMiB}}}) {
+    Rig tight(kGiB, settings);
+    EXPECT(fences_of_streams_in_turn(tight) > 0);
+    EXPECT_LE(tight.held(), 150 * kMiB);
+  }
+}
+
+TEST(blocks_that_are_added_in_a_row_get_pages_of_their_own_which_can_still_move) {
+  Rig rig(8 * kGiB);
+  const std::vector<Range> kept = rig.fragment(100, 15 * kMiB);
+  EXPECT_LE(rig.activity().pages_created, 200);
+  rig.set_limit(1520 * kMiB);
+  EXPECT(rig.holds(rig.stamp(700 * kMiB, 2), 2));
+  rig.finish();
+}
+
 TEST(tensors_that_are_replaced_by_larger_ones_move_no_page) {
   Rig rig(8 * kGiB);
   std::vector<Range> cache(64);
@@ -179,15 +223,46 @@ std::uint64_t pages_of_an_emptied_step(Rig& rig) {
 }
 
 TEST(the_habit_of_emptying_the_cache_gets_large_pages_while_there_is_room) {
-  Rig roomy(16 * kGiB);
+  Rig roomy(40 * kGiB);
+  Rig snug(9 * kGiB);
   Rig tight(4 * kGiB);
   Rig chosen(16 * kGiB, {.page_size = 8 * kMiB});
   for (int step = 0; step < 2; ++step) {
-    for (Rig* rig : {&roomy, &tight, &chosen}) EXPECT_EQ(pages_of_an_emptied_step(*rig), 512);
+    for (Rig* rig : {&roomy, &snug, &tight, &chosen})
+      EXPECT_LE(256, pages_of_an_emptied_step(*rig));
   }
   EXPECT_EQ(pages_of_an_emptied_step(roomy), 32);
-  EXPECT_EQ(pages_of_an_emptied_step(tight), 512);
+  EXPECT_EQ(pages_of_an_emptied_step(snug), 128);
+  EXPECT_LE(256, pages_of_an_emptied_step(tight));
   EXPECT_EQ(pages_of_an_emptied_step(chosen), 512);
+}
+
+TEST(a_region_that_makes_way_again_and_again_comes_back_in_large_pages) {
+  Rig rig(80 * kGiB);
+  const Tag cache = make_tag("cache");
+  for (int count = 0; count < 8; ++count)
+    std::ignore = rig.pool.allocate({512 * kMiB, {}, Backing::paged, cache});
+  std::uint64_t created = 0;
+  for (int step = 0; step < 4; ++step) {
+    created = rig.activity().pages_created;
+    rig.pool.pause(cache, Contents::discard);
+    pages_of_an_emptied_step(rig);
+    rig.pool.resume(cache);
+  }
+  EXPECT_EQ(rig.activity().pages_created - created, 32 + 32);
+  rig.finish();
+}
+
+TEST(pages_are_smaller_under_a_small_budget_and_larger_in_a_large_pool) {
+  const auto page_of = [](Bytes budget, Bytes size) {
+    Rig rig(80 * kGiB, {.budget = Quantity{budget}});
+    rig.allocate(size);
+    return size / rig.activity().pages_created;
+  };
+  EXPECT_EQ(page_of(2 * kGiB, kGiB), 2 * kMiB);
+  EXPECT_EQ(page_of(80 * kGiB, kGiB), 8 * kMiB);
+  EXPECT_EQ(page_of(80 * kGiB, 10 * kGiB), 16 * kMiB);
+  EXPECT_EQ(page_of(12 * kGiB, 10 * kGiB), 8 * kMiB);
 }
 
 TEST(small_survivors_keep_no_large_pages) {

@@ -102,5 +102,19 @@ TEST(heaps_that_get_the_same_calls_choose_alike_whatever_their_addresses) {
   EXPECT(choices(true) == std::vector<Bytes>({0, 1, 2, 3}) && choices(false) == choices(true));
 }
 
+TEST(a_limited_list_has_some_blocks_of_every_size_and_enough_bytes_of_each) {
+  Heap heap;
+  Address next{kGiB};
+  for (const Bytes size : {kMiB, 8 * kMiB}) {
+    for (int count = 0; count < 1000; ++count, next = next + size)
+      heap.add_segment({next, size}, {});
+  }
+  heap.add_segment({next, kGiB}, {});
+  EXPECT_EQ(heap.free_blocks().size(), 2001);
+  EXPECT_EQ(heap.free_blocks(0, 0).size(), 64 + 64 + 1);
+  EXPECT_EQ(heap.free_blocks(0, 800 * kMiB).size(), 800 + 100 + 1);
+  EXPECT_EQ(heap.free_blocks(2 * kMiB, 0).back()->size, kGiB);
+}
+
 }  // namespace
 }  // namespace torch_pool::testing
