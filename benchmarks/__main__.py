@@ -69,13 +69,17 @@ def _parse() -> argparse.Namespace:
         help="run only these, and write nothing",
     )
     group.add_argument("--held-out", action="store_true", help="add the programs kept from tuning")
-    group.add_argument("--no-cap", action="store_true", help="leave out the runs under a cap")
+    group.add_argument(
+        "--capped-rounds", type=int, metavar="N", help="run under a cap in only so many rounds"
+    )
     group.add_argument(
         "--seconds", type=float, default=0.5, help="how long wide times each run (default: 0.5)"
     )
     arguments = parser.parse_args()
     if not 0 < arguments.seconds < math.inf:
         parser.error("--seconds must be above zero")
+    if (arguments.capped_rounds or 0) < 0:
+        parser.error("--capped-rounds cannot be below zero")
     if set(arguments.parts) - set(_PARTS) or arguments.rounds < 1:
         parser.error(f"the parts are {', '.join(_PARTS)}, and there must be a round or more")
     return arguments
@@ -94,7 +98,7 @@ def _names_among(known: list[str]) -> Callable[[str], list[str]]:
 def _measure(name: str, bench: Bench, stores: bool) -> None:
     start = time.monotonic()
     for key, table in _PARTS[name](bench):
-        table.machine = table.machine or bench.machine
+        table.machine = table.machine or bench.conditions(bench.rounds)
         table.show()
         if stores:
             publish.store(key, table)
@@ -113,17 +117,18 @@ def main() -> None:
     # A table that lacks some allocators or programs must not replace a whole one.
     stores = not (arguments.no_docs or arguments.allocators or arguments.programs)
     chosen = {allocators.CACHING, *(arguments.allocators or allocators.available())}
+    capped_rounds = arguments.rounds if arguments.capped_rounds is None else arguments.capped_rounds
     bench = Bench(
         rounds=arguments.rounds,
         allocators=[name for name in allocators.available() if name in chosen],
         program_names=arguments.programs,
         includes_held_out=arguments.held_out,
-        tries_caps=not arguments.no_cap,
+        capped_rounds=min(arguments.rounds, capped_rounds),
         seconds=arguments.seconds,
     )
     with closing(bench):
         if needs_gpu:
-            print(bench.machine, flush=True)
+            print(bench.conditions(bench.rounds), flush=True)
         for name in names:
             _measure(name, bench, stores)
     if stores:

@@ -15,14 +15,17 @@ class Bench:
     allocators: list[str]
     program_names: list[str] | None
     includes_held_out: bool
-    tries_caps: bool
+    capped_rounds: int
     seconds: float
     _team: workers.Workers | None = field(default=None, init=False)
     _running: ExitStack = field(default_factory=ExitStack, init=False)
 
     @cached_property
-    def machine(self) -> str:
-        return f"{device.describe()}, in {self.rounds} rounds"
+    def _machine(self) -> str:
+        return device.describe()
+
+    def conditions(self, rounds: int) -> str:
+        return f"{self._machine}, in {rounds} round{'s' * (rounds > 1)}"
 
     @property
     def team(self) -> workers.Workers:

@@ -29,6 +29,13 @@ class _Entrant:
 _STOCK = _Entrant(CACHING)
 
 
+def _fixed_turns(program: Program) -> list[int]:
+    """The steps of each turn. Empty if they are to be chosen by time."""
+    steps = program.timed_steps or 0
+    turns = min(steps, 1 if program.runs_alone else _TURNS)
+    return [len(range(number, steps, turns)) for number in range(turns)]
+
+
 class Comparison:
     def __init__(self, bench: Bench, programs: Sequence[Program]) -> None:
         if torch_pool.is_enabled():
@@ -42,21 +49,22 @@ class Comparison:
 
     def run(self, cap_of: Callable[[Program], float | None]) -> tuple[Results, Results]:
         """The results with no cap, and under the cap that `cap_of` gives in times live."""
-        free, capped = Results(), Results()
+        free = Results(self._bench.conditions(self._bench.rounds))
+        capped = Results(self._bench.conditions(self._bench.capped_rounds))
         for number in range(self._bench.rounds):
             names = rotated(self._allocators, number)
             for program in self._programs:
-                turns: list[int] = []
+                turns = _fixed_turns(program)
                 outcomes = self._race(program, [_Entrant(name) for name in names], turns)
                 stock = outcomes[_STOCK]
                 for name in self._allocators:
                     free.add(program, name, Result(outcomes[_Entrant(name)], stock))
-                times_live = cap_of(program) if self._bench.tries_caps else None
+                times_live = cap_of(program) if number < self._bench.capped_rounds else None
                 if times_live is None or isinstance(stock, str):
                     continue
                 cap = times_live * stock.live
                 # The stock allocator runs again with no cap, to be timed in the same turns.
-                again = [] if program.timed_steps else [_STOCK]
+                again = [] if program.runs_alone else [_STOCK]
                 outcomes |= self._race(program, [*(_Entrant(n, cap) for n in names), *again], turns)
                 for name in self._allocators:
                     result = Result(outcomes[_Entrant(name, cap)], outcomes[_STOCK], times_live)
@@ -66,13 +74,9 @@ class Comparison:
     def _race(
         self, program: Program, entrants: list[_Entrant], turns: list[int]
     ) -> dict[_Entrant, Outcome]:
-        """A program with a fixed number of steps may fill the device, so it runs alone."""
-        if program.timed_steps is None:
+        if not program.runs_alone:
             return self._take_turns(program, entrants, turns)
-        return {
-            each: self._take_turns(program, [each], [program.timed_steps])[each]
-            for each in entrants
-        }
+        return {each: self._take_turns(program, [each], turns)[each] for each in entrants}
 
     def _take_turns(
         self, program: Program, entrants: list[_Entrant], turns: list[int]

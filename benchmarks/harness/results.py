@@ -36,7 +36,8 @@ class Result:
 
 
 class Results:
-    def __init__(self) -> None:
+    def __init__(self, machine: str) -> None:
+        self._machine = machine
         self._rows: dict[str, dict[str, list[Result]]] = {}
 
     def add(self, program: Program, allocator: str, result: Result) -> None:
@@ -47,8 +48,11 @@ class Results:
 
     def tables(self, key: str, condition: str = "") -> Tables:
         """Four tables, whose keys begin with `key` and whose titles end with `condition`."""
-        if not self._rows:
-            return
+        for name, table in self._tables(key, condition) if self._rows else ():
+            table.machine = self._machine
+            yield name, table
+
+    def _tables(self, key: str, condition: str) -> Tables:
         title = f"Milliseconds a step{condition}"
         yield f"{key}_ms", self._table(title, lambda run: 1000 * run.step_seconds, 2)
         # With no cap, the caching allocator would be compared with itself.

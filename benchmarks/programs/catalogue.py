@@ -16,8 +16,8 @@ from benchmarks.programs.program import Program
 _TUNED_ON = [
     Program(recurrent.lstm_cells),
     Program(recurrent.lstm_language_model),
-    Program(graphs.gcn_whole_graph, graphs.IMPORTS),
-    Program(graphs.sage_sampled, graphs.IMPORTS),
+    Program(graphs.gcn_whole_graph),
+    Program(graphs.sage_sampled),
     Program(recommenders.dlrm),
     Program(vision.resnet_epochs, vision.TORCHVISION),
     Program(vision.resnet_huge_batch, vision.TORCHVISION),
@@ -38,7 +38,7 @@ _TUNED_ON = [
 # runs them while tuning.
 _HELD_OUT = [
     Program(recurrent.gru_packed),
-    Program(graphs.gat_small_graphs, graphs.IMPORTS),
+    Program(graphs.gat_small_graphs),
     Program(recommenders.two_towers),
     Program(vision.retinanet, vision.TORCHVISION),
     Program(vision.deeplab_emptying, vision.TORCHVISION),

@@ -1,11 +1,12 @@
-"""Graph networks from PyTorch Geometric, on random graphs."""
+"""Graph networks from PyTorch Geometric, on random graphs.
+
+Importing that library can start CUDA, so each run imports it after the fork.
+"""
 
 import torch
 from torch.nn.functional import cross_entropy
 
 from benchmarks.programs.program import Setup, Step, adamw, training
-
-IMPORTS = ("torch_geometric.nn",)
 
 
 def gcn_whole_graph(setup: Setup) -> Step:

@@ -53,6 +53,8 @@ class Program:
     settling_steps: int = 10
     # None times it for as many steps as fit in the time that the command line gives.
     timed_steps: int | None = None
+    # It fills the device or keeps it busy, so the allocators cannot take turns.
+    runs_alone: bool = False
     # A run that is silent for this many seconds is ended.
     patience: float = 60
     is_held_out: bool = False

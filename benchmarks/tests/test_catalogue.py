@@ -3,7 +3,7 @@ from benchmarks.programs.catalogue import PROGRAMS
 
 
 def _chosen(names: list[str] | None = None, held_out: bool = False) -> list[str]:
-    bench = Bench(1, [], names, includes_held_out=held_out, tries_caps=False, seconds=1)
+    bench = Bench(1, [], names, includes_held_out=held_out, capped_rounds=0, seconds=1)
     return [program.name for program in bench.chosen(PROGRAMS)]
 
 
