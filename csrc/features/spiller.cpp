@@ -57,9 +57,13 @@ void Spiller::forget_probe() {
   pages_.budget.set_spilling(false);
 }
 
+bool Spiller::suits(const Miss& miss) const {
+  return host_pages_ != HostPages::missing && miss.space->is_main() &&
+         miss.area->backing == Backing::paged;
+}
+
 bool Spiller::may_spill(const Miss& miss) const {
-  return pages_.budget.spill_limit() > 0 && host_pages_ == HostPages::present &&
-         miss.space->is_main() && miss.area->backing == Backing::paged;
+  return pages_.budget.spill_limit() > 0 && host_pages_ == HostPages::present && suits(miss);
 }
 
 std::optional<Receipt> Spiller::serve(const Miss& failed, const Request& request) {

@@ -40,6 +40,8 @@ class Spiller {
 
   /// Call when a setting changes that the probe depends on.
   void forget_probe();
+  /// Whether it is a kind of request that can spill, were spilling on.
+  [[nodiscard]] bool suits(const Miss& miss) const;
   [[nodiscard]] bool may_spill(const Miss& miss) const;
   /// Brings the statistic of spilled bytes up to date.
   void sample();

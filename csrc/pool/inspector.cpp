@@ -1,6 +1,19 @@
 #include "pool/inspector.h"
 
 namespace torch_pool {
+namespace {
+
+/// The free bytes of an area that are whole, aligned pieces of `granularity`.
+Bytes whole_granules(const Area& area, Bytes granularity) {
+  Bytes total = 0;
+  for (const Block* block : area.free_blocks(granularity)) {
+    total += surplus(round_down(raw(block->range().end()), granularity),
+                     round_up(raw(block->address), granularity));
+  }
+  return total;
+}
+
+}  // namespace
 
 Stats Inspector::stats() {
   const Arena::Lock lock = arena_.lock();
@@ -60,6 +73,11 @@ void Inspector::sample_splits() {
   arena_.ledger().stats().split_bytes.set(bytes[0], bytes[1]);
 }
 
+Bytes Inspector::live_bytes() {
+  const Arena::Lock lock = arena_.lock();
+  return arena_.ledger().live();
+}
+
 Account Inspector::account() {
   Account account{pages_.driver.traits().ordinal, pages_.driver.traits().capacity};
   pages_.driver.attempt([&] { account.device_free = pages_.driver.free_memory(); });
@@ -92,7 +110,11 @@ void Inspector::add_details(Shortage& shortage) {
   pages_.driver.attempt([&] { shortage.in_process = pages_.driver.process_memory(); });
   const Arena::Lock lock = arena_.lock();
   for (const Area* area : arena_.spaces().giving_areas(std::nullopt)) {
-    shortage.idle += idle_bytes(*area, pages_.table);
+    const Bytes idle = idle_bytes(*area, pages_.table);
+    shortage.idle += idle;
+    shortage.idle_in_smallest_pages +=
+        area->backing == Backing::paged ? whole_granules(*area, pages_.driver.traits().granularity)
+                                        : idle;
   }
   arena_.live().for_each([&](Address /*start*/, const Block& block) {
     Bytes size = block.size;

@@ -26,6 +26,7 @@ class Inspector {
   /// Now and then, does the same for the stranded bytes alone.
   void note_miss();
 
+  [[nodiscard]] Bytes live_bytes();
   [[nodiscard]] Account account();
   [[nodiscard]] Shortage shortage(Bytes requested, Purpose purpose);
   /// Adds what costs too much to find out unless an error will show it.

@@ -4,6 +4,7 @@ namespace torch_pool {
 namespace {
 
 constexpr Bytes kExbibyte = Bytes{1} << 60U;
+constexpr Bytes kSmallestPage = 2 * kMiB;
 
 Bytes stranded(const Shortage& s) {
   return surplus(s.backed(), s.used() + s.private_free + s.idle);
@@ -45,21 +46,25 @@ std::string largest_blocks(const Shortage& s) {
   return list.empty() ? "" : "Largest live blocks: " + list + ". ";
 }
 
-std::string remedy(const Shortage& s) {
-  if (s.purpose == Purpose::resume) return "It is still paused: free memory, and resume again.";
-  if (s.purpose == Purpose::reserve) {
-    if (s.is_over_budget()) return "Reserve less, or raise the budget.";
-    return s.could_ever_fit() ? "Reserve less, or pass timeout= to wait." : "Reserve less.";
-  }
-  if (s.spill_limit > 0 && !s.lacks_addresses) {
-    return s.on_host + s.requested > s.spill_limit
-               ? "Spilling is limited to " + format_size(s.spill_limit) + ": raise spill=SIZE."
-               : "The host has too little free memory to spill to.";
-  }
-  if (s.requested > s.capacity) return "The request is larger than the device; check its shape.";
-  if (s.lacks_addresses) return "The process is short of addresses; raise `ulimit -v`.";
+/// The pages that the request could not get. Zero if something other than memory was missing.
+Bytes lacking(const Shortage& s) {
+  const Bytes room = std::min(surplus(s.limit, s.held), s.device_free);
+  return surplus(round_up(s.requested, kSmallestPage), s.idle + room);
+}
+
+/// A setting as it is typed. It is rounded up, so that it is enough.
+std::string covering(const std::string& name, Bytes size) {
+  return name + "=" + std::to_string(round_up(size, kSmallestPage) / kMiB) +
+         "MiB covers this request";
+}
+
+std::string enough_to_spill(const Shortage& s) {
+  return covering("spill", s.on_host + s.requested);
+}
+
+/// For a request that memory in the pool would have served. Empty if there is no such memory.
+std::string remedy_inside(const Shortage& s) {
   const Bytes reach = s.within_reach() + s.private_free;
-  const Bytes missing = surplus(s.live + s.requested, reach);
   // Whether the request would fit if `more` were as good as free.
   const auto helps = [&](Bytes more, Bytes still_unusable) {
     return more > 0 && s.live + s.requested + still_unusable <= reach;
@@ -75,16 +80,56 @@ std::string remedy(const Shortage& s) {
     return "Delete the CUDA graphs and MemPools that you no longer need, or let graphs share a "
            "pool.";
   }
-  if (helps(stranded(s), s.private_free)) return "Set page_size=2MiB, which strands less.";
-  if (s.is_over_budget() && s.live + s.requested <= s.held + s.device_free) {
-    return "The device has room: raise the budget or the memory fraction.";
+  // A gain of less than a hundredth would only put the error off to one of the next requests.
+  const Bytes gain = surplus(s.idle_in_smallest_pages, s.idle);
+  if (lacking(s) > 0 && gain >= std::max(lacking(s), reach / 100)) {
+    return "Set page_size=2MiB, which would strand " + format_size(gain) + " less.";
+  }
+  return "";
+}
+
+std::string remedy_outside(const Shortage& s) {
+  const Bytes wanted = s.held + surplus(round_up(s.requested, kSmallestPage), s.idle);
+  if (s.is_over_budget() && wanted <= s.held + s.device_free) {
+    return "The device has room: raise the budget or the memory fraction" +
+           (wanted > s.limit ? "; " + covering("budget", wanted) : "") + ".";
   }
   // A context and its libraries seldom take this much, so the rest is likely a neighbour's.
-  if (!s.is_over_budget() && neighbours(s).value_or(outside(s)) >= missing + (s.capacity / 50)) {
-    return "Other users of the device hold what is missing: take it first with the setting"
-           " reserve=SIZE, or wait for it with on_oom=wait_and_retry.";
+  if (!s.is_over_budget() && neighbours(s).value_or(outside(s)) >= lacking(s) + (s.capacity / 50)) {
+    return "Other users of the device hold what is missing: take it before they do (" +
+           covering("reserve", wanted) +
+           (s.has_waited ? "), or raise oom_timeout to wait longer."
+                         : "), or wait for it with on_oom=wait_and_retry.");
   }
-  return "The job needs more than there is: use a smaller batch, or gradient checkpointing.";
+  return "The job needs more than there is: use a smaller batch, or gradient checkpointing." +
+         (s.spilling.suits_request
+              ? " If this is a rare spike, let it use slow host memory: " + enough_to_spill(s) + "."
+              : "");
+}
+
+std::string remedy(const Shortage& s) {
+  if (s.purpose == Purpose::resume) return "It is still paused: free memory, and resume again.";
+  if (s.purpose == Purpose::reserve) {
+    if (s.is_over_budget()) return "Reserve less, or raise the budget.";
+    return s.could_ever_fit() ? "Reserve less, or pass timeout= to wait." : "Reserve less.";
+  }
+  if (s.lacks_addresses && (lacking(s) == 0 || s.spilling.limit > 0)) {
+    return "The process is short of addresses; raise `ulimit -v`.";
+  }
+  if (s.spilling.limit > 0) {
+    return s.on_host + s.requested > s.spilling.limit
+               ? "Spilling is limited to " + format_size(s.spilling.limit) + "; " +
+                     enough_to_spill(s) + "."
+               : "The host has too little free memory to spill to.";
+  }
+  if (s.requested > s.capacity) return "The request is larger than the device; check its shape.";
+  const std::string inside = remedy_inside(s);
+  return inside.empty() ? remedy_outside(s) : inside;
+}
+
+std::string shortfall(const Shortage& s) {
+  const bool is_known = s.purpose == Purpose::allocate && lacking(s) > 0;
+  return is_known ? "The request is " + format_size(lacking(s)) + " short. " : "";
 }
 
 std::string describe(const Shortage& s) {
@@ -96,7 +141,7 @@ std::string describe(const Shortage& s) {
          " has a total capacity of " + format_size(s.capacity) + " of which " +
          format_size(s.device_free) + " is free. " +
          (s.limit != kUnlimited ? format_size(s.limit) + " allowed by the budget. " : "") +
-         inside_the_pool(s) + outside_the_pool(s) + largest_blocks(s) + remedy(s);
+         inside_the_pool(s) + outside_the_pool(s) + largest_blocks(s) + shortfall(s) + remedy(s);
 }
 
 }  // namespace

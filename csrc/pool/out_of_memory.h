@@ -37,16 +37,24 @@ struct Account {
 
 enum class Purpose : std::uint8_t { allocate, reserve, resume };
 
+/// Whether host memory could have served a request.
+struct Spilling {
+  bool suits_request = false;  ///< Whatever the setting.
+  Bytes limit = 0;             ///< Zero unless the request was allowed to spill.
+};
+
 /// A request that could not be met.
 struct Shortage : Account {
   Bytes requested = 0;
   Purpose purpose = Purpose::allocate;
-  Bytes spill_limit = 0;  ///< Zero unless this request could have spilled.
   bool lacks_addresses = false;
   bool capturing = false;
 
   // Only in the error itself.
+  Spilling spilling{};
+  bool has_waited = false;
   Bytes idle = 0;
+  Bytes idle_in_smallest_pages = 0;  ///< What would be idle if no page were larger than it must be.
   std::optional<Bytes> in_process{};
   std::array<Bytes, 3> largest{};
 

@@ -154,6 +154,7 @@ void Pool::apply(const Settings& settings) {
   pages_.budget.apply(settings);
   planner_.apply(settings);
   ladder_.apply(settings);
+  supplier_.apply(settings);
 }
 
 void Pool::unreserve(Bytes size) {

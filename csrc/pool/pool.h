@@ -94,6 +94,7 @@ class Pool {
   [[nodiscard]] Stats stats() { return inspector_.stats(); }
   /// Takes back finished frees and measures stranded bytes first.
   [[nodiscard]] Stats survey();
+  [[nodiscard]] Bytes live_bytes() { return inspector_.live_bytes(); }
   [[nodiscard]] Account account() { return inspector_.account(); }
   [[nodiscard]] Bytes largest_request(Stream stream) { return inspector_.largest_request(stream); }
   /// Of one private pool or, by default, of everything.

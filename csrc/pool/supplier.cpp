@@ -83,9 +83,10 @@ Receipt Supplier::allocate(const Request& request) {
   miss.capturing = parts_.order.driver.is_capturing(miss.caller.stream);
   if (const std::optional<Receipt> receipt = serve(miss, request)) return *receipt;
   lock.lock();
-  const bool may_spill = parts_.spiller.may_spill(miss);
+  const Spilling spilling{parts_.spiller.suits(miss),
+                          parts_.spiller.may_spill(miss) ? spill_limit : 0};
   lock.unlock();
-  fail(miss.size, miss.caller, may_spill ? spill_limit : 0);
+  fail(miss.size, miss.caller, spilling);
 }
 
 void Supplier::before_miss() {
@@ -203,15 +204,16 @@ bool Supplier::recover(Remedy& remedy, Bytes size, Purpose purpose) const {
   return remedy(parts_.inspector.shortage(size, purpose));
 }
 
-OutOfMemory Supplier::error_for(Bytes size, Purpose purpose, Bytes spill_limit) const {
+OutOfMemory Supplier::error_for(Bytes size, Purpose purpose, Spilling spilling) const {
   Shortage shortage = parts_.inspector.shortage(size, purpose);
-  shortage.spill_limit = spill_limit;
+  shortage.spilling = spilling;
+  shortage.has_waited = waits_;
   parts_.inspector.add_details(shortage);
   return OutOfMemory(shortage);
 }
 
-void Supplier::fail(Bytes size, const Caller& caller, Bytes spill_limit) {
-  const OutOfMemory error = error_for(size, Purpose::allocate, spill_limit);
+void Supplier::fail(Bytes size, const Caller& caller, Spilling spilling) {
+  const OutOfMemory error = error_for(size, Purpose::allocate, spilling);
   if (hooks_.failed) hooks_.failed(error.shortage());
   parts_.activity.count(&Activity::failures);
   const Arena::Lock lock = parts_.arena.lock();

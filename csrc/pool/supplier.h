@@ -36,6 +36,7 @@ class Supplier {
   void reserve(Bytes size, const Caller& caller);
   Bytes resume(Tag tag, const Caller& caller);
 
+  void apply(const Settings& settings) { waits_ = settings.on_oom == OomPolicy::wait_and_retry; }
   void prepare_on_next_miss() { wants_preparing_ = static_cast<bool>(hooks_.prepare); }
   /// Frees the blocks that other processes have let go of.
   void collect_shared() const;
@@ -53,11 +54,12 @@ class Supplier {
   auto despite_other_threads(const Attempt& attempt);
   /// Runs the next of the user's remedies. False if there is none left.
   [[nodiscard]] bool recover(Remedy& remedy, Bytes size, Purpose purpose) const;
-  [[nodiscard]] OutOfMemory error_for(Bytes size, Purpose purpose, Bytes spill_limit = 0) const;
-  [[noreturn]] void fail(Bytes size, const Caller& caller, Bytes spill_limit = 0);
+  [[nodiscard]] OutOfMemory error_for(Bytes size, Purpose purpose, Spilling spilling = {}) const;
+  [[noreturn]] void fail(Bytes size, const Caller& caller, Spilling spilling = {});
 
   Parts parts_;
   const Hooks& hooks_;
+  std::atomic<bool> waits_{false};
   std::atomic<bool> wants_preparing_{false};
   std::atomic<bool> was_at_limit_{false};  ///< The latest miss that the ladder was climbed for.
   MoveCost move_cost_;                     ///< Under the pool's lock.

@@ -24,7 +24,7 @@ def test_a_spike_spills_once_warns_once_and_ends(device):
     stats = torch_pool.stats(device)
     assert (len(heard), stats.spilled_bytes, stats.held_bytes) == (1, 768 * MIB, GIB)
     assert "spilled" in torch_pool.summary(device)
-    with pytest.raises(torch_pool.BudgetExceeded, match="raise spill=SIZE"):
+    with pytest.raises(torch_pool.BudgetExceeded, match="spill=1280MiB covers"):
         DevicePtr.alloc("512MiB", device)
     del spike[:]
     _usual = DevicePtr.alloc("1GiB", device)

@@ -104,7 +104,8 @@ TEST(the_error_names_the_remedy_that_fits) {
   rig.use(20 * kMiB);
   rig.set_limit(200 * kMiB);
   EXPECT_THROWS(OutOfMemory, rig.use(100 * kMiB),
-                "Largest live blocks: 100.00 MiB, 20.00 MiB. The device has room");
+                "Largest live blocks: 100.00 MiB, 20.00 MiB. The request is 20.00 MiB short. The "
+                "device has room");
   rig.set_limit(kGiB);
   rig.device->set_neighbour(800 * kMiB);
   EXPECT_THROWS(OutOfMemory, rig.use(200 * kMiB), "800.00 MiB by other processes");
