@@ -95,7 +95,7 @@ snapshots = st.fixed_dictionaries({"segments": segments, "device_traces": st.lis
 @given(snapshots)
 def test_a_snapshot_that_converts_gives_a_sound_trace(snapshot):
     try:
-        _, text = snapshot_reader.convert(snapshot, None)
+        _, text, _ = snapshot_reader.convert(snapshot, None)
     except snapshot_reader.SnapshotError:
         return
     try:

@@ -16,6 +16,9 @@ struct DeviceTraits {
   Bytes address_budget = 32 * kTiB;  ///< The most addresses that one pool should reserve.
   bool has_virtual_memory = true;
   bool can_export_pages = true;
+  /// False for a simulated device that invents its addresses, so that `ulimit -v` cannot limit
+  /// them.
+  bool has_real_addresses = true;
 };
 
 /// What every part of the driver's interface has in common. All of them are safe from any thread.

@@ -104,7 +104,8 @@ void Budget::take_back(const void* borrower) {
 }
 
 Bytes Budget::addresses_left() const {
-  return std::min(surplus(traits_.address_budget, addresses_), addresses_left_to_process());
+  return std::min(surplus(traits_.address_budget, addresses_),
+                  traits_.has_real_addresses ? addresses_left_to_process() : kUnlimited);
 }
 
 }  // namespace torch_pool

@@ -12,8 +12,8 @@ namespace {
 
 py::dict portrait_in_python(const Portrait& portrait) {
   py::list samples;
-  for (const auto& [event, live, held] : portrait.samples) {
-    samples.append(py::make_tuple(event, live, held));
+  for (const auto& [event, live, held, on_host] : portrait.samples) {
+    samples.append(py::make_tuple(event, live, held, on_host));
   }
   py::list blocks;
   for (const SegmentView& segment : portrait.at_peak) {
@@ -24,7 +24,8 @@ py::dict portrait_in_python(const Portrait& portrait) {
     }
   }
   return py::dict("samples"_a = samples, "steps"_a = portrait.steps,
-                  "peak_event"_a = portrait.peak_event, "blocks"_a = blocks);
+                  "peak_event"_a = portrait.peak_event, "blocks"_a = blocks, "cap"_a = portrait.cap,
+                  "failed_request"_a = portrait.failed_request);
 }
 
 }  // namespace

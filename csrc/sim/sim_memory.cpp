@@ -50,6 +50,7 @@ bool covers(const std::map<Address, Bytes>& ranges, Range part) {
 
 SimMemory::SimMemory(const DeviceTraits& traits)
     : granularity_(traits.granularity),
+      has_real_addresses_(traits.has_real_addresses),
       addresses_left_(traits.address_budget),
       file_(std::make_shared<File>()) {
   file_->descriptor = Descriptor(memfd_create("torch_pool", MFD_CLOEXEC));
@@ -59,30 +60,42 @@ SimMemory::SimMemory(const DeviceTraits& traits)
 }
 
 SimMemory::~SimMemory() {
-  for (const auto& [start, size] : ranges_) munmap(to_pointer(start), size);
+  for (const auto& [start, size] : ranges_) return_addresses({start, size});
   for (const auto& [start, size] : pinned_) munmap(to_pointer(start), size);
   for (const auto& [start, mapping] : mappings_) real_mappings_left() += mapping.real ? 1 : 0;
 }
 
 std::optional<Address> SimMemory::reserve(Bytes size) {
   require(size > 0 && size % granularity_ == 0, "addresses come in whole pages");
-  if (size > addresses_left_) return std::nullopt;
+  const std::optional<Address> start =
+      size <= addresses_left_ ? take_addresses(size) : std::nullopt;
+  if (!start) return std::nullopt;
+  ranges_.emplace(*start, size);
+  addresses_left_ -= size;
+  return start;
+}
+
+std::optional<Address> SimMemory::take_addresses(Bytes size) {
+  if (!has_real_addresses_)
+    return std::exchange(next_invented_, next_invented_ + size + granularity_);
   void* padded = mmap(nullptr, size + granularity_, PROT_NONE, kUnbacked, -1, 0);
   if (padded == MAP_FAILED) return std::nullopt;
   const auto low = from_pointer<Address>(padded);
   const Address start{round_up(raw(low), granularity_)};
   if (start > low) munmap(padded, start - low);
   munmap(to_pointer(start + size), granularity_ - (start - low));
-  ranges_.emplace(start, size);
-  addresses_left_ -= size;
   return start;
+}
+
+void SimMemory::return_addresses(Range range) const {
+  if (has_real_addresses_) munmap(to_pointer(range.start), range.size);
 }
 
 void SimMemory::unreserve(Range range) {
   const auto found = ranges_.find(range.start);
   require(found != ranges_.end() && found->second == range.size, "not a reserved range");
   require(!is_mapped(range), "the range still has mappings");
-  munmap(to_pointer(range.start), range.size);
+  return_addresses(range);
   ranges_.erase(found);
   addresses_left_ += range.size;
 }
@@ -155,7 +168,7 @@ void SimMemory::map(Range range, PageHandle handle) {
   require(raw(range.start) % granularity_ == 0, "the address is not aligned");
   require(covers(ranges_, range), "the addresses are not reserved");
   require(!is_mapped(range), "the addresses are mapped already");
-  const bool real = real_mappings_left() > 0;
+  const bool real = has_real_addresses_ && real_mappings_left() > 0;
   if (real) {
     require_system(
         mmap(to_pointer(range.start), range.size, PROT_NONE, MAP_SHARED | MAP_FIXED,

@@ -91,6 +91,8 @@ class SimMemory {
     Bytes offset = 0;  ///< In the file.
   };
 
+  [[nodiscard]] std::optional<Address> take_addresses(Bytes size);
+  void return_addresses(Range range) const;
   [[nodiscard]] Page& page(PageHandle handle);
   [[nodiscard]] PageHandle add(Page page);
   [[nodiscard]] std::vector<Piece> pieces(Range range) const;
@@ -98,6 +100,8 @@ class SimMemory {
   [[nodiscard]] bool is_mapped(Range range) const;
 
   Bytes granularity_;
+  bool has_real_addresses_;
+  Address next_invented_{Bytes{1} << 48U};  ///< Above all that the process has.
   Bytes addresses_left_;
   Bytes used_ = 0;
   Bytes used_on_host_ = 0;

@@ -22,13 +22,15 @@ class Painter {
         portrait_(portrait),
         stride_((events_.size() / kMostSamples) + 1) {}
 
-  void after(std::size_t index, Bytes held, Pool& pool) {
+  void after(std::size_t index, Pool& pool) {
+    const Account account = pool.account();
     const TraceEvent& event = events_[index];
     if (event.kind == TraceEvent::Kind::allocate) live_ += event.size;
     if (event.kind == TraceEvent::Kind::free) live_ -= event.size;
     if (index % stride_ == 0) portrait_.samples.emplace_back();
     Portrait::Sample& sample = portrait_.samples.back();
-    sample = {index + 1, std::max(sample.live, live_), std::max(sample.held, held)};
+    sample = {index + 1, std::max(sample.live, live_), std::max(sample.held, account.held),
+              std::max(sample.on_host, account.on_host)};
     std::vector<std::size_t>& steps = portrait_.steps;
     if (event.kind == TraceEvent::Kind::step &&
         (steps.empty() || index >= steps.back() + stride_)) {
@@ -75,17 +77,19 @@ class Player {
     try {
       for (const TraceEvent& event : trace_.events) {
         play(event);
-        if (observers_.portrays) painter.after(result_.events, held_, pool_);
+        if (observers_.portrays) painter.after(result_.events, pool_);
         if (++result_.events % kEventsPerProgress == 0 && observers_.progress) {
           observers_.progress(result_.events);
         }
       }
     } catch (const OutOfMemory& error) {
       result_.out_of_memory = error.what();
+      result_.portrait.failed_request = error.shortage().requested;
       if (observers_.portrays) painter.take_map(result_.events, pool_);
     }
     if (result_.out_of_memory || trace_.events.back().kind != TraceEvent::Kind::step) end_step();
     result_.stats = pool_.survey();
+    result_.portrait.cap = pool_.account().most();
     return result_;
   }
 
@@ -94,13 +98,10 @@ class Player {
     const Stream stream = streams_[event.stream];
     Address& address = addresses_[event.allocation];
     switch (event.kind) {
-      case TraceEvent::Kind::allocate: {
-        const Receipt receipt = pool_.allocate({event.size, {stream}});
-        address = receipt.block.start;
-        held_ = receipt.held;
+      case TraceEvent::Kind::allocate:
+        address = pool_.allocate({event.size, {stream}}).block.start;
         if (work_) work_(stream, address);
         break;
-      }
       case TraceEvent::Kind::use:
         pool_.record_stream(address, pool_.driver(), stream);
         if (work_) work_(stream, address);
@@ -113,7 +114,6 @@ class Player {
         break;
       case TraceEvent::Kind::empty_cache:
         pool_.trim({});
-        held_ = pool_.stats().held_bytes.all.current;
         break;
     }
   }
@@ -131,7 +131,6 @@ class Player {
   std::vector<Address> addresses_;
   std::vector<Stream> streams_{Stream{}};
   std::uint64_t calls_before_ = 0;
-  Bytes held_ = 0;
   ReplayResult result_;
 };
 
@@ -144,7 +143,8 @@ ReplayResult replay(const Trace& trace, const std::shared_ptr<Driver>& driver,
 
 ReplayResult simulate(const Trace& trace, Bytes capacity, const Settings& settings, std::size_t lag,
                       const Observers& observers) {
-  const auto device = std::make_shared<SimDriver>(DeviceTraits{.capacity = capacity});
+  const auto device =
+      std::make_shared<SimDriver>(DeviceTraits{.capacity = capacity, .has_real_addresses = false});
   device->set_lagging(lag > 0);
   std::deque<Stream> queued;
   const auto launch = [&](Stream stream, Address address) {

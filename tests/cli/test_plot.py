@@ -16,7 +16,7 @@ def test_the_portrait_is_bounded_and_keeps_the_peaks():
     job = load("llama_sft")
     result = Conditions().play(job, portrays=True)
     portrait, peak_held = result.portrait, result.stats["peak_held_bytes"]
-    _, live, held = zip(*portrait["samples"], strict=True)
+    _, live, held, _ = zip(*portrait["samples"], strict=True)
     assert (max(live), max(held), len(portrait["steps"])) == (job.trace.peak_live, peak_held, 30)
     assert len(live) <= 2000
     in_use = sum(size for _, size, state in portrait["blocks"] if state == "live")
@@ -37,6 +37,24 @@ def test_the_picture_says_what_happened(tmp_path, capacity, title):
     output = tmp_path / "job.svg"
     assert main(["plot", "offload_streams", "--capacity", capacity, "-o", str(output)]) == 0
     assert title in output.read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "shown", "absent"),
+    [
+        ([], ["cap: 1.00 GiB", "request that failed: "], "on the host"),
+        (
+            ["--set", "spill=1g", "--set", "budget=900m"],
+            ["cap: 900.00 MiB", "on the host"],
+            "failed",
+        ),
+    ],
+)
+def test_the_picture_shows_the_cap_the_failure_and_the_host(tmp_path, options, shown, absent):
+    output = tmp_path / "job.svg"
+    assert main(["plot", "offload_streams", "--capacity", "1g", *options, "-o", str(output)]) == 0
+    assert all(words in output.read_text() for words in shown)
+    assert absent not in output.read_text()
 
 
 def test_what_stops_a_plot(tmp_path, capsys, monkeypatch):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import GIB, MIB, ROOT
+from support import GIB, MIB, ROOT, run
 
 from torch_pool._cli import main
 from torch_pool._tracing.jobs import SHIPPED, read_trace
@@ -134,7 +134,13 @@ def test_each_shipped_trace_replays_whole(name, capsys):
 
 def test_the_text_says_that_it_is_simulated(capsys):
     main(["replay", "offload_streams", "--simulate", "--capacity", "1GiB"])
-    assert "does not fit on a simulated device" in capsys.readouterr().out
+    assert "does not fit on a simulated device of 1.00 GiB" in capsys.readouterr().out
+
+
+def test_a_limit_on_addresses_does_not_change_the_answer():
+    command = [sys.executable, "-m", "torch_pool", "replay", "gpt2_fixed", "--simulate", "--json"]
+    limited = run("sh", "-c", f'ulimit -v {16 * MIB} && exec "$@"', "sh", *command)
+    assert json.loads(limited.stdout) == json.loads(run(*command).stdout)
 
 
 def test_a_reader_that_stops_early_causes_no_traceback():

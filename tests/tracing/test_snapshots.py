@@ -1,11 +1,16 @@
 """Replaying PyTorch's snapshots. tests/gpu/tracing/test_traces.py does it with real ones."""
 
+import bz2
 import gzip
+import io
 import json
 import os
 import pickle
+import tarfile
+import zipfile
 
 import pytest
+import torch
 from support import GIB
 
 from torch_pool._cli import main
@@ -68,7 +73,71 @@ def test_the_three_answers(replay):
     assert 13 * GIB <= report["peak_reserved_bytes"] < 13.1 * GIB
     assert replay(gzip.compress(pickle.dumps(SNAPSHOT, protocol=2))) == report
     text = replay(SNAPSHOT, "--capacity", "12GiB")
-    assert all(part in text for part in ("not fit", "held 22.00 GiB", "fits is 13.00 GiB"))
+    first, *_ = text.splitlines()
+    assert "needs 13.00 GiB (simulated), and does not fit on a simulated device of 12.00" in first
+    assert "The job held 22.00 GiB" in text
+
+
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def tarred(files, compression=""):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode=f"w:{compression}") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def saved_by_torch(content, **options):
+    torch.save(content, buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
+
+
+PICKLED = pickle.dumps(SNAPSHOT)
+SAVED = {
+    "protocol 0": pickle.dumps(SNAPSHOT, protocol=0),
+    "protocol 1": pickle.dumps(SNAPSHOT, protocol=1),
+    "JSON": json.dumps(SNAPSHOT).encode(),
+    "JSON from PowerShell": ("\r\n" + json.dumps(SNAPSHOT, indent=2)).encode("utf-16"),
+    "JSON with a mark": json.dumps(SNAPSHOT).encode("utf-8-sig"),
+    "JSON in one long line": json.dumps(SNAPSHOT | {"note": "x" * 9_000_000}).encode(),
+    "torch.save": saved_by_torch(SNAPSHOT),
+    "old torch.save": saved_by_torch(SNAPSHOT, _use_new_zipfile_serialization=False),
+    "bzip2": bz2.compress(PICKLED),
+    "zip": zipped({"job/": b"", "job/s.pickle": PICKLED}),
+    "zip from macOS": zipped({"s.pickle": PICKLED, "__MACOSX/._s.pickle": b"", ".DS_Store": b""}),
+    "tar": tarred({"./s.pickle": PICKLED}),
+    "torch.save in tar.gz": tarred({"s.pt": saved_by_torch(SNAPSHOT)}, "gz"),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_snapshot_reads_the_same_however_it_was_saved(replay, way):
+    assert replay(SAVED[way]) == replay(SNAPSHOT)
+
+
+UNREADABLE = {
+    "2 files, such as 'rank0' and 'rank1'": tarred({"rank0": PICKLED, "rank1": PICKLED}),
+    "an archive with no file": zipped({}),
+    "cannot be read": SAVED["zip"][:-30],
+    "unexpected end of data": SAVED["tar"][:600],
+    "the JSON is damaged": SAVED["JSON"][:-30],
+    "Is it a checkpoint?": saved_by_torch({"weight": torch.ones(3)}),
+    "zstd; unpack it first": b"\x28\xb5\x2f\xfd" + PICKLED,
+    "a web page": b"\n<!DOCTYPE html>",
+    "packed more than 4 times": gzip.compress(zipped({"s": SAVED["torch.save in tar.gz"]})),
+}
+
+
+@pytest.mark.parametrize("cause", UNREADABLE)
+def test_a_file_that_cannot_be_unpacked_names_the_cause(replay, cause):
+    assert cause in replay(UNREADABLE[cause])
 
 
 @pytest.mark.parametrize(("lost", "live"), [(2, 13), (5, 13), (7, 13), (8, 13), (9, 1), (11, 1)])
@@ -89,7 +158,10 @@ def test_only_a_last_failed_request_counts(replay):
     ended = SNAPSHOT | {"device_traces": [[*HISTORY[:7], oom, *HISTORY[7:]]]}
     report = replay(ended)
     assert (report["fits"], report["smallest_capacity_bytes"]) == (True, 113 * GIB)
-    assert "ran out of memory asking for 100.00 GiB" in replay(ended, "--simulate")
+    first, rest = replay(ended, "--simulate").split("\n", 1)
+    assert all(part in first for part in ("needs at least 113.00 GiB", "device of 226.00 GiB"))
+    assert " fits " not in first
+    assert "ran out of memory asking for 100.00 GiB" in rest
     survived = replay(SNAPSHOT | {"device_traces": [[oom, *HISTORY]]})
     assert survived["snapshot"]["failed_request_bytes"] is None
 

@@ -13,11 +13,13 @@ from torch_pool._tracing import jobs
 if TYPE_CHECKING:
     from torch_pool import _native
 
-LIVE, HELD = "#0072b2", "#d55e00"
+LIVE, HELD, ON_HOST = "#0072b2", "#d55e00", "#009e73"
 _COLOURS = {"live": LIVE, "pending": "#cc79a7", "free": "#f0b860", "no pages": "#e8e8e8"}
 _ROWS = 16
 # Unmapped addresses would fill the picture, so a gap is drawn at most this share of the bytes held.
 _WIDEST_HOLE = 0.02
+# A cap of more than so many times the memory in use would flatten the curves, so it is only named.
+_HIGHEST_CAP = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,10 +56,17 @@ def run(arguments: argparse.Namespace) -> int:
 def _draw_timeline(
     axes: Any, job: jobs.Job, result: _native.ReplayResult, portrait: _native.Portrait
 ) -> None:
-    events, live, held = zip((0, 0, 0), *portrait["samples"], strict=True)
-    unit, name = (GIB, "GiB") if max(held) >= GIB else (MIB, "MiB")
+    events, live, held, on_host = zip((0, 0, 0, 0), *portrait["samples"], strict=True)
+    highest = max(*live, *held, portrait["failed_request"])
+    unit, name = (GIB, "GiB") if highest >= GIB else (MIB, "MiB")
     axes.fill_between(events, [size / unit for size in live], step="pre", color=LIVE, label="live")
     axes.step(events, [size / unit for size in held], color=HELD, label="held by torch_pool")
+    if any(on_host):
+        axes.step(events, [size / unit for size in on_host], color=ON_HOST, label="on the host")
+    cap = portrait["cap"]
+    level = [cap / unit] * 2 if cap <= _HIGHEST_CAP * highest else []
+    ends = [0, max(events[-1], 1)][: len(level)]
+    axes.plot(ends, level, ":", color="black", label=f"cap: {format_size(cap)}")
     if job.snapshot is not None:
         peak = job.snapshot["peak_reserved_bytes"] / unit
         axes.axhline(peak, color="black", linestyle="--", label="most held by the job")
@@ -66,12 +75,16 @@ def _draw_timeline(
         height = 1 if len(steps) <= 60 else 0.03
         style = {"colors": "#888888", "linewidth": 0.6, "transform": axes.get_xaxis_transform()}
         axes.vlines(steps, 0, height, label="end of a step", **style)
-    if result.out_of_memory is None:
-        verdict, mark = f"{format_size(max(held))} held for {format_size(max(live))} live", "peak"
-    else:
-        verdict, mark = f"out of memory at {format_size(max(held))} held", "out of memory"
     at = portrait["peak_event"] + 1
-    axes.plot(at, max(held) / unit, "v", color="black", label=mark, clip_on=False, zorder=5)
+    if result.out_of_memory is None:
+        verdict = f"{format_size(max(held))} held for {format_size(max(live))} live"
+        axes.plot(at, max(held) / unit, "v", color="black", label="peak", clip_on=False, zorder=5)
+    else:
+        verdict = f"out of memory at {format_size(max(held))} held"
+        request = portrait["failed_request"]
+        span = [live[-1] / unit, (live[-1] + request) / unit]
+        label = f"request that failed: {format_size(request)}"
+        axes.plot([at, at], span, "-x", color="red", label=label, clip_on=False, zorder=5)
     title = f"{Path(job.name).name}: {verdict} (simulated)"
     axes.set_title(title, loc="left", parse_math=False)
     axes.set(xlabel="event", ylabel=name, xlim=(0, max(events[-1], at)), ylim=(0, None))

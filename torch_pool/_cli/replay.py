@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from torch_pool._cli.snapshot_notes import about_snapshot
 from torch_pool._cli.terminal import print_table, progress
 from torch_pool._control.stats import Stats, format_activity, format_stats, memory_rows
 from torch_pool._core.gpus import missing_cuda
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _SIMULATED_CAPACITY = 80 * GIB
 _LARGEST_CAPACITY = 8 << 40
 _PAGE = 2 * MIB
-_NOT_FOR_A_REPLAY = {"reserve", "on_oom", "oom_timeout", "pinned", "trace"}
+_NOT_FOR_A_REPLAY = {"reserve", "on_oom", "oom_timeout", "pinned", "trace", "growth_warning"}
 
 # Microseconds for each page, measured on an H100: see docs/benchmarks.md.
 _PAGE_COSTS = {"created": 13, "mapped": 32, "unmapped": 21, "released": 15}
@@ -53,16 +54,16 @@ class Conditions:
             if not self.simulate:
                 settings = to_native({"budget": self.capacity, **self.settings})
                 return native().replay(job.trace, 0, settings, advance)
-            size = self.capacity.of(_SIMULATED_CAPACITY) if self.capacity else _capacity_for(job)
-            settings = to_native(self.settings)
+            size, settings = self.simulated_capacity(job), to_native(self.settings)
             return native().simulate(job.trace, size, settings, self.lag, advance, portrays)
 
-
-def _capacity_for(job: Job) -> int:
-    """The simulated device's size. A snapshot may come from a larger card, so it gets room."""
-    if job.snapshot is None:
-        return _SIMULATED_CAPACITY
-    return min(max(_SIMULATED_CAPACITY, 2 * job.trace.peak_live), _LARGEST_CAPACITY)
+    def simulated_capacity(self, job: Job) -> int:
+        if self.capacity:
+            return self.capacity.of(_SIMULATED_CAPACITY)
+        if job.snapshot is None:
+            return _SIMULATED_CAPACITY
+        # A snapshot may come from a larger card, so it gets room.
+        return min(max(_SIMULATED_CAPACITY, 2 * job.trace.peak_live), _LARGEST_CAPACITY)
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
@@ -124,6 +125,7 @@ def replay(job: Job, conditions: Conditions) -> tuple[dict[str, Any], Stats]:
     report = {
         "fits": result.out_of_memory is None,
         "simulated": conditions.simulate,
+        "capacity_bytes": conditions.simulated_capacity(job) if conditions.simulate else None,
         "events": len(job.trace),
         "events_replayed": result.events,
         "cut_short": job.trace.is_cut,
@@ -163,44 +165,32 @@ def smallest_capacity(job: Job, conditions: Conditions) -> int | None:
     return enough * _PAGE
 
 
-def _findings(name: str, report: dict[str, Any]) -> list[str]:
+def _verdict(report: dict[str, Any]) -> str:
+    capacity, smallest = report["capacity_bytes"], report.get("smallest_capacity_bytes")
     where = "a simulated device" if report["simulated"] else "GPU 0"
+    where += "" if capacity is None else f" of {format_size(capacity)}"
     live, held = report["peak_live_bytes"], report["peak_reserved_bytes"]
-    if report["fits"]:
-        verdict = f"fits on {where}: {format_size(held)} held for {format_size(live)} live"
-        verdict += f" ({held / live:.3f} times)" if live else ""
-    else:
-        verdict = (
-            f"does not fit on {where}: it needs {format_size(live)} live, and stopped at event"
-            f" {report['events_replayed'] + 1:,} of {report['events']:,}\n{report['error']}"
+    ran_out = report["snapshot"] and report["snapshot"]["failed_request_bytes"] is not None
+    need = f"{'at least ' if ran_out else ''}{format_size(smallest)}" if smallest else ""
+    opening = f"needs {need} (simulated), and " if need else ""
+    if not report["fits"]:
+        return (
+            f"{opening}does not fit on {where}: it has {format_size(live)} live at its peak, and"
+            f" stopped at event {report['events_replayed'] + 1:,} of {report['events']:,}"
+            f"\n{report['error']}"
         )
-    lines = [f"{name} {verdict}"]
+    outcome = "gets past the request that failed" if ran_out else "fits"
+    ratio = f" ({held / live:.3f} times)" if live else ""
+    sizes = f"{format_size(held)} held for {format_size(live)} live{ratio}"
+    return f"{opening}{outcome} on {where}: {sizes}"
+
+
+def _findings(name: str, report: dict[str, Any]) -> list[str]:
+    lines = [f"{name} {_verdict(report)}"]
     if report["snapshot"]:
-        lines += _about_snapshot(report["snapshot"])
+        lines += about_snapshot(report["snapshot"])
     if report["cut_short"]:
         lines.append("The recording stops before the job's end, which may have needed more.")
-    if smallest := report.get("smallest_capacity_bytes"):
-        lines.append(
-            f"The smallest capacity that fits is {format_size(smallest)} (simulated). CUDA's own"
-            " memory comes on top of that."
-        )
-    return lines
-
-
-def _about_snapshot(facts: dict[str, Any]) -> list[str]:
-    lines = [f"The job held {format_size(facts['peak_reserved_bytes'])} on GPU {facts['device']}."]
-    if len(facts["devices"]) > 1:
-        lines.append(f"The snapshot has GPUs {facts['devices']}; --device chooses another.")
-    if facts["failed_request_bytes"] is not None:
-        lines.append(
-            f"It ran out of memory asking for {format_size(facts['failed_request_bytes'])}. The"
-            " replay includes that request, but not whatever the job would have asked for next."
-        )
-    if facts["history_entries"] == 0:
-        lines.append("The snapshot has no history, so this is its last moment and not its peak.")
-    elif facts["blocks_before_history"]:
-        lines.append(
-            "Its history has wrapped or began late, so an earlier peak would not show. Blocks"
-            f" live by then: {facts['blocks_before_history']:,}."
-        )
+    if report.get("smallest_capacity_bytes"):
+        lines.append("CUDA's own memory comes on top of what the job needs.")
     return lines

@@ -1,19 +1,21 @@
 """Turns a PyTorch memory snapshot into a trace: `python snapshot_reader.py [DEVICE]`.
 
-It reads the pickle from standard input. It prints one line of JSON and then the trace, or the cause
-of a failure on standard error. A pickle can ask for any amount of memory, time or stack even with
-no code in it, so this runs as a process of its own, under limits, and imports nothing of ours.
+It reads the pickle or JSON from standard input. It prints a line of JSON with facts about the job,
+one with the origin of each allocation, and the trace; or the cause of a failure on standard error.
+A pickle can ask for any amount of memory, time or stack even with no code in it, so this runs as a
+process of its own, under limits, and imports nothing of ours.
 """
 
 import bisect
+import functools
 import io
 import json
 import pickle
+import re
 import resource
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 # Exit statuses. Python itself uses 1 for an uncaught exception, and 2 for a missing script.
 REFUSED = 3
@@ -23,7 +25,26 @@ _MEMORY_PER_BYTE = 64
 _BYTES_PER_SECOND = 2 << 20
 _GROWTH = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 
+_START_OF_TORCH_SAVE = 0x1950A86A20F9469CFC6C  # In its old format, which is no zip file.
+_PYTHON = re.compile(r"\.py$|^<(ipython|stdin|python-input|string)")
+_PYTORCH = re.compile(r"[/\\](torch|torch_pool|torchinductor_\w*)[/\\]")
+_LIBRARY = re.compile(r"[/\\]((site|dist)-packages|lib(64)?[/\\]python3[.\dt]*)[/\\]")
+
 Entry = dict[str, Any]
+
+
+class Origin(NamedTuple):
+    """A line of source. Without a file, `function` says why there is none."""
+
+    file: str | None
+    line: int | None
+    function: str
+
+
+FAILED = Origin(None, None, "the request that failed")
+_NO_STACK = Origin(None, None, "code with no Python stack, such as the backward pass")
+_EARLIER = Origin(None, None, "code that ran before the history began")
+_PRIVATE = Origin(None, None, "the pools of CUDA graphs and MemPools")
 
 
 class SnapshotError(ValueError):
@@ -33,17 +54,46 @@ class SnapshotError(ValueError):
 class _PlainData(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         raise SnapshotError(
-            f"it refers to {f'{module}.{name}'[:80]!r}, but a memory snapshot holds only plain data"
+            f"it refers to {f'{module}.{name}'[:80]!r}, but a memory snapshot holds only plain"
+            " data. Is it a checkpoint? torch.cuda.memory._dump_snapshot() saves a snapshot"
         )
 
 
 def load(data: bytes) -> object:
+    is_pickle, file = data[:1] in b"\x80(}]", io.BytesIO(data)
     try:
-        return _PlainData(io.BytesIO(data)).load()
+        loaded = _PlainData(file).load() if is_pickle else json.loads(data)
+        if loaded == _START_OF_TORCH_SAVE:  # A version and a note of the machine follow it.
+            *_, loaded = (_PlainData(file).load() for _ in range(3))
+        return loaded
     except SnapshotError:
         raise
     except Exception as error:
-        raise SnapshotError(f"the pickle is damaged or cut short ({error!r:.120})") from None
+        kind = "pickle" if is_pickle else "JSON"
+        raise SnapshotError(f"the {kind} is damaged or cut short ({error!s:.120})") from None
+
+
+@functools.cache
+def _nearness(file: str) -> int:
+    """3 for the user's own code, 2 for a library, 1 for PyTorch, and 0 for what is not Python."""
+    if not _PYTHON.search(file):
+        return 0
+    return 1 if _PYTORCH.search(file) else 2 if _LIBRARY.search(file) else 3
+
+
+def _origin(entry: Entry, otherwise: Origin) -> Origin:
+    """The innermost of the frames that are nearest to the user."""
+    frames = entry.get("frames")
+    origin, nearest = otherwise, 0
+    for frame in frames if isinstance(frames, list | tuple) else ():
+        file = frame.get("filename") if isinstance(frame, dict) else None
+        if isinstance(file, str) and (nearness := _nearness(file)) > nearest:
+            line, name = frame.get("line"), frame.get("name")
+            is_sane = type(line) is int and abs(line) < 1 << 32 and isinstance(name, str)
+            origin = Origin(file, line, name) if is_sane else Origin(file, 0, "?")
+            if (nearest := nearness) == 3:
+                break
+    return origin
 
 
 def _number(entry: Entry, *keys: str, default: int | None = None) -> int:
@@ -64,6 +114,7 @@ def _entries(value: object, name: str) -> list[Entry]:
 class _Block:
     size: int
     stream: int
+    origin: Origin = _EARLIER
     number: int = -1
 
 
@@ -89,14 +140,15 @@ class _Rewind:
         for block in _entries(segment.get("blocks"), "blocks"):
             if block.get("state") != "inactive":
                 requested = _number(block, "requested_size", "size") or _number(block, "size")
-                self.live[start] = _Block(requested, _number(segment, "stream", default=0))
+                stream = _number(segment, "stream", default=0)
+                self.live[start] = _Block(requested, stream, _origin(block, _EARLIER))
             start += _number(block, "size")
 
     def undo(self, entry: Entry, action: str) -> None:
         block = _Block(_number(entry, "size"), _number(entry, "stream", default=0))
         if action == "oom":
             if not self.allocated_later and self.failed is None:
-                self.failed = block.size
+                self.failed, block.origin = block.size, FAILED
                 self.events += [("f", block), ("a", block)]
             return
         address = _number(entry, "addr")
@@ -104,6 +156,7 @@ class _Rewind:
             self.held -= _GROWTH[action] * block.size
             self.peak_held = max(self.peak_held, self.held)
             if _GROWTH[action] > 0 and self._leave_private(address, address + block.size):
+                block.origin = _PRIVATE
                 self.events.append(("a", block))
         elif action == "alloc":
             self.allocated_later = True
@@ -111,23 +164,29 @@ class _Rewind:
                 return
             if address not in self.live:  # Its free was left out of the history.
                 self.events.append(("f", block))
-            self.events.append(("a", self.live.pop(address, block)))
+            block = self.live.pop(address, block)
+            block.origin = _origin(entry, _NO_STACK)
+            self.events.append(("a", block))
         # A free has two entries, requested and completed. Walking backwards meets the completed
         # one first and uses it, because the memory could not be reused before then.
         elif address not in self.live and self._private_around(address) is None:
             self.live[address] = block
             self.events.append(("f", block))
 
-    def lines(self) -> Iterator[str]:
-        pools = [_Block(end - start, 0) for start, end in self.private]
+    def trace(self) -> tuple[str, list[Origin]]:
+        """Its text, and the origin of each allocation."""
+        pools = [_Block(end - start, 0, _PRIVATE) for start, end in self.private]
         first = [("a", block) for block in [*pools, *(self.live[at] for at in sorted(self.live))]]
-        made = 0
+        lines: list[str] = []
+        origins: list[Origin] = []
         for kind, block in [*first, *reversed(self.events)]:
             if kind == "a":
-                block.number, made = made, made + 1
-                yield f"a {block.size} {block.stream}\n"
+                block.number = len(origins)
+                origins.append(block.origin)
+                lines.append(f"a {block.size} {block.stream}\n")
             else:
-                yield f"f {block.number}\n"
+                lines.append(f"f {block.number}\n")
+        return "".join(lines), origins
 
     def _private_around(self, address: int) -> int | None:
         at = bisect.bisect(self.private, (address, 1 << 65)) - 1
@@ -141,8 +200,8 @@ class _Rewind:
         return True
 
 
-def convert(snapshot: object, device: int | None) -> tuple[dict[str, Any], str]:
-    """What the snapshot says of its job, and its trace. By default, of the fullest device."""
+def convert(snapshot: object, device: int | None) -> tuple[dict[str, Any], str, list[Origin]]:
+    """Facts about the job, its trace and the origins. By default, of the fullest device."""
     if not isinstance(snapshot, dict):  # As `torch.cuda.memory_snapshot()` returns it.
         snapshot = {"segments": snapshot}
     segments = _entries(snapshot.get("segments"), "segments")
@@ -176,7 +235,7 @@ def convert(snapshot: object, device: int | None) -> tuple[dict[str, Any], str]:
         "peak_reserved_bytes": rewind.peak_held,
         "failed_request_bytes": rewind.failed,
     }
-    return facts, "".join(rewind.lines())
+    return facts, *rewind.trace()
 
 
 def _lower_limit(kind: int, value: int) -> None:
@@ -190,13 +249,15 @@ def _main() -> None:
     _lower_limit(resource.RLIMIT_CPU, 3 + len(data) // _BYTES_PER_SECOND)
     _lower_limit(resource.RLIMIT_CORE, 0)
     try:
-        facts, trace = convert(load(data), int(sys.argv[1]) if sys.argv[1:] else None)
+        facts, trace, origins = convert(load(data), int(sys.argv[1]) if sys.argv[1:] else None)
     except SnapshotError as error:
         print(error, file=sys.stderr)
         sys.exit(REFUSED)
     except (MemoryError, RecursionError):
         sys.exit(TOO_COSTLY)
-    sys.stdout.write(f"{json.dumps(facts)}\n{trace}")
+    distinct: dict[Origin, int] = {}
+    numbers = [distinct.setdefault(origin, len(distinct)) for origin in origins]
+    sys.stdout.write(f"{json.dumps(facts)}\n{json.dumps([list(distinct), numbers])}\n{trace}")
 
 
 if __name__ == "__main__":
