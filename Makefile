@@ -17,7 +17,7 @@ demo:
 	@$(RUN) -m benchmarks.demo
 
 test:
-	$(NEED) $(TEST)
+	$(NEED) $(TEST) ipython
 	$(RUN) -m pytest $(ARGS)
 
 test-gpu:

@@ -29,6 +29,8 @@ from torch_pool._errors import (
     PauseError,
     WrongKindError,
 )
+from torch_pool._explaining.explain import explain
+from torch_pool._explaining.explanation import Explanation, Owner
 from torch_pool._pytorch.enable import enable
 from torch_pool._pytorch.enable import enable_from_environment as _enable_from_environment
 from torch_pool._pytorch.plain_memory import plain_memory
@@ -45,6 +47,7 @@ __all__ = [
     "DevicePtr",
     "DriverError",
     "Error",
+    "Explanation",
     "GuardStats",
     "InvalidPointerError",
     "InvalidSizeError",
@@ -55,6 +58,7 @@ __all__ = [
     "OomInfo",
     "OutOfBoundsError",
     "OutOfMemoryError",
+    "Owner",
     "PauseError",
     "Pressure",
     "Registration",
@@ -64,6 +68,7 @@ __all__ = [
     "WrongKindError",
     "cupy_allocator",
     "enable",
+    "explain",
     "guard",
     "is_enabled",
     "mark_step",

@@ -47,6 +47,14 @@ void mark_step() {
   for (Pool* pool : Allocator::get().devices().pools()) pool->observation().mark_step();
 }
 
+/// Of each device. Empty until CUDA has started. It is cheap enough to ask after every step.
+std::vector<Bytes> live_bytes() {
+  std::vector<Bytes> sizes;
+  if (in_forked_child()) return sizes;
+  for (Pool* pool : Allocator::get().devices().pools()) sizes.push_back(pool->live_bytes());
+  return sizes;
+}
+
 /// Tries each ability for real, because drivers have been known to advertise what then fails.
 py::dict examine(int device) {
   std::string trouble;
@@ -88,6 +96,7 @@ void bind_cuda(py::module_& module) {
   module.def("use_pinned_pool", &use_pinned_pool);
   module.def("trace_to", &trace_to, ReleaseGil());
   module.def("mark_step", &mark_step, ReleaseGil());
+  module.def("live_bytes", &live_bytes);
   module.def("driver_version", &cuda_driver_version);
   module.def("examine", &examine, "device"_a);
   module.def("replay",

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 import torch_pool
-from torch_pool._cli import doctor, plot, replay
+from torch_pool._cli import doctor, explain, plot, replay
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,6 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     plot.add_arguments(
         commands.add_parser("plot", help="draw where a trace's memory goes", allow_abbrev=False)
     )
+    explain.add_arguments(
+        commands.add_parser(
+            "explain", help="say what holds a snapshot's memory", allow_abbrev=False
+        )
+    )
     commands.add_parser("doctor", help="check the versions, the build and the GPUs")
     arguments = parser.parse_args(argv)
     # Importing PyTorch warns if NumPy is missing, but no command needs it.
@@ -29,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     runners: dict[str, Callable[[argparse.Namespace], int]] = {
         "replay": replay.run,
         "plot": plot.run,
+        "explain": explain.run,
         "doctor": lambda _: doctor.run(),
     }
     try:

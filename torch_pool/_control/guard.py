@@ -75,6 +75,8 @@ class MemoryGuard:
     def _configure(self, settings: dict[str, object]) -> None:
         if "pinned" in settings:
             raise ValueError("pinned memory serves every device; pass that setting to enable()")
+        if "growth_warning" in settings:
+            raise ValueError("growth_warning covers every device; pass that setting to enable()")
         parsed = parse_settings(settings)
         self._device.warn_unless_enabled("tensors are not covered by these settings", stacklevel=3)
         if is_enabled() and not self._device.is_simulated:

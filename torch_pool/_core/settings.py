@@ -85,6 +85,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "spill": _parse_cap,
     "pinned": _parse_switch,
     "trace": _parse_trace_file,
+    "growth_warning": _parse_switch,
 }
 
 
@@ -128,8 +129,9 @@ def settings_from_environment() -> dict[str, object] | None:
 
 
 def to_native(settings: Mapping[str, object]) -> dict[str, object]:
-    """Parsed settings as the native module takes them. `pinned` and `trace` are set apart."""
-    result = {name: value for name, value in settings.items() if name not in ("pinned", "trace")}
+    """Parsed settings as the native module takes them, less those that are set apart."""
+    apart = ("pinned", "trace", "growth_warning")
+    result = {name: value for name, value in settings.items() if name not in apart}
     for name, value in settings.items():
         if isinstance(value, Size):
             result[name] = native().Quantity(value.bytes, value.share)

@@ -9,7 +9,9 @@ from torch_pool._core import nccl
 from torch_pool._core.enabled import is_enabled, mark_enabled
 from torch_pool._core.gpus import missing_cuda
 from torch_pool._core.settings import parse_settings, settings_from_environment, to_native
+from torch_pool._explaining.uncaught import explain_uncaught_errors
 from torch_pool._loader.extension import native
+from torch_pool._pytorch.growth_warning import warn_of_growth
 from torch_pool._tracing.recording import record_every_gpu
 
 _TOO_LATE = (
@@ -18,6 +20,8 @@ _TOO_LATE = (
     " torch_pool.enable() right after `import torch`, before other imports, or start the job with"
     " TORCH_POOL=1. In a notebook, restart the kernel first."
 )
+
+_DEFAULTS = {"fences": True, "growth_warning": True}
 
 _lock = threading.RLock()
 
@@ -43,12 +47,14 @@ def enable(**settings: object) -> None:
         )
     with _lock:
         if not is_enabled():
-            given = {"fences": True} | (settings_from_environment() or {}) | given
+            given = _DEFAULTS | (settings_from_environment() or {}) | given
             _install()
             mark_enabled()
         native().configure(to_native(nccl.registration.make_safe(given)))
         if "pinned" in given:
             native().use_pinned_pool(bool(given["pinned"]))
+        if "growth_warning" in given:
+            warn_of_growth(bool(given["growth_warning"]))
         if "trace" in given:
             record_every_gpu(cast("str | None", given["trace"]))
 
@@ -83,6 +89,7 @@ def _install() -> None:
     except RuntimeError as error:
         raise RuntimeError(_TOO_LATE) from error
     native().finish_install()
+    explain_uncaught_errors()
     torch.cuda._lazy_call(_follow_nccl_variables)
 
 

@@ -1,0 +1,1 @@
+"""Finding out what holds a job's memory."""

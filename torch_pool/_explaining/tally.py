@@ -1,0 +1,63 @@
+"""Counting each storage once, for the first owner that claims it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torch_pool._explaining.explanation import Kind, Owner
+
+_BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: (*_BY_ROW, "values"),
+    torch.sparse_bsr: (*_BY_ROW, "values"),
+    torch.sparse_csc: (*_BY_COLUMN, "values"),
+    torch.sparse_bsc: (*_BY_COLUMN, "values"),
+}
+
+
+class Tally:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._claimed: set[int] = set()
+        self._owners: dict[tuple[Kind, str], Owner] = {}
+
+    def claim(self, kind: Kind, name: str, tensors: Iterable[Any], detail: str = "") -> None:
+        size = count = 0
+        for tensor in tensors:
+            for address, nbytes in self._storages(tensor):
+                if address and nbytes and address not in self._claimed:
+                    self._claimed.add(address)
+                    size, count = size + nbytes, count + 1
+        if size:
+            known = self._owners.get((kind, name))
+            known = known or Owner(kind=kind, name=name, bytes=0, tensors=0, detail=detail)
+            self._owners[kind, name] = replace(
+                known, bytes=known.bytes + size, tensors=known.tensors + count
+            )
+
+    def has_all(self, tensors: Iterable[Any]) -> bool:
+        parts = (part for tensor in tensors for part in self._storages(tensor))
+        return all(address in self._claimed for address, size in parts if address and size)
+
+    def owners(self) -> list[Owner]:
+        return list(self._owners.values())
+
+    def _storages(self, item: Any) -> Iterator[tuple[int, int]]:
+        """The address and size of each on the device. The address is 0 if there is no data."""
+        if item.device != self._device:
+            return
+        try:
+            if type(item) is torch.UntypedStorage:
+                yield item.data_ptr(), item.nbytes()
+            elif parts := _SPARSE_PARTS.get(item.layout):
+                for part in parts:
+                    yield from self._storages(getattr(item, part)())
+            else:
+                # `data_ptr` would copy a tensor that is cloned lazily.
+                address = torch._C._data_address(item)  # type: ignore[attr-defined]
+                yield address, torch.Tensor.untyped_storage(item).nbytes()
+        except RuntimeError:
+            return  # It has no storage of its own, as inside `torch.func`.
