@@ -36,7 +36,7 @@ from torch_pool._pytorch.enable import enable_from_environment as _enable_from_e
 from torch_pool._pytorch.plain_memory import plain_memory
 from torch_pool._tracing.recording import mark_step
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Allocation",
     "BudgetExceeded",
@@ -82,6 +82,12 @@ __all__ = [
     "track",
     "unspill",
 ]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext torch_pool` is the same as `enable()`."""
+    enable()
+
 
 if _typing.TYPE_CHECKING:
     from torch_pool._errors import BudgetExceeded, OutOfMemoryError

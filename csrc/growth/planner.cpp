@@ -25,7 +25,7 @@ Decision or_refuse(std::optional<BackingPlan> plan) {
 }  // namespace
 
 void Planner::apply(const Settings& settings) {
-  page_sizes_.choose(settings.page_size, budget_.limit());
+  page_sizes_.choose(settings.page_size, budget_.total());
   moves_.set_slack(settings.slack);
   moves_.start_again();
 }

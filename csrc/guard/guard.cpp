@@ -20,6 +20,7 @@ Hooks Guard::hooks() {
   return {
       .warn = surroundings_.host.warn,
       .collect_shared = surroundings_.collect_shared,
+      .release_inherited = surroundings_.release_inherited,
       .prepare = [this] { configurator_.prepare(); },
       .recover =
           [this] {

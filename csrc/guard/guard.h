@@ -21,6 +21,7 @@ class Guard {
   struct Surroundings {
     Host host{};
     std::function<void()> collect_shared{};
+    std::function<bool()> release_inherited = [] { return false; };
     Configurator::FirstUsed first_used = std::make_shared<std::atomic<const Configurator*>>();
   };
 

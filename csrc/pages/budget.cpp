@@ -37,7 +37,7 @@ Grant Budget::leaving(Bytes size, Place place) {
 }
 
 Bytes Budget::room_under_limit() const {
-  return surplus(limit_, stats_.held_bytes.all.current + device_.coming + device_.leaving);
+  return surplus(limit(), stats_.held_bytes.all.current + device_.coming + device_.leaving);
 }
 
 Bytes Budget::room_on_host() const {

@@ -41,7 +41,14 @@ class Budget {
   Budget(const DeviceTraits& traits, const Stats& stats) : traits_(traits), stats_(stats) {}
 
   void apply(const Settings& settings);
-  [[nodiscard]] Bytes limit() const { return limit_; }
+  [[nodiscard]] Bytes total() const { return limit_; }
+  /// What the pool may hold: the budget, less what is inherited.
+  [[nodiscard]] Bytes limit() const {
+    return limit_ == kUnlimited ? limit_ : surplus(limit_, inherited_);
+  }
+  /// What the allocator that came before the pool still holds.
+  [[nodiscard]] Bytes inherited() const { return inherited_; }
+  void set_inherited(Bytes size) { inherited_ = size; }
   [[nodiscard]] Bytes headroom() const { return headroom_; }
   [[nodiscard]] Bytes spill_limit() const { return spill_limit_; }
   /// While requests can spill, a little of the device stays free for the host pages' page tables.
@@ -103,6 +110,7 @@ class Budget {
   int times_borrowed_back_ = 0;
   bool has_repaid_ = false;
   Bytes limit_ = kUnlimited;
+  Bytes inherited_ = 0;
   Bytes headroom_ = 0;
   Bytes spill_limit_ = 0;
   bool spilling_ = false;

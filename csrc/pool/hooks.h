@@ -15,6 +15,8 @@ struct Hooks {
   std::function<void(const std::string&)> warn = [](const std::string&) {};
   /// Frees the blocks that other processes have let go of.
   std::function<void()> collect_shared{};
+  /// Empties the cache of an earlier allocator. True if that gave memory back to the device.
+  std::function<bool()> release_inherited = [] { return false; };
   /// Runs on the first miss after `prepare_on_next_miss`, and on later ones until it succeeds.
   std::function<void()> prepare{};
   /// Called when a request cannot be met. Its result is asked for remedies until it says no.

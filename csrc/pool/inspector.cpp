@@ -20,6 +20,7 @@ Stats Inspector::stats() {
   sample_splits();
   Stats stats = arena_.ledger().stats();
   stats.stash_bytes = pauser_.buffer_bytes();
+  stats.inherited_bytes = pages_.budget.inherited();
   stats.activity = activity_.read();
   stats.ignored_driver_errors = pages_.driver.ignored_errors();
   return stats;
@@ -83,7 +84,9 @@ Account Inspector::account() {
   pages_.driver.attempt([&] { account.device_free = pages_.driver.free_memory(); });
   const Arena::Lock lock = arena_.lock();
   const Ledger& ledger = arena_.ledger();
+  account.budget = pages_.budget.total();
   account.limit = pages_.budget.limit();
+  account.inherited = pages_.budget.inherited();
   account.reserved = pages_.budget.reserved();
   account.headroom = pages_.budget.headroom();
   account.held = ledger.held();

@@ -9,12 +9,14 @@ constexpr Bytes kSmallestPage = 2 * kMiB;
 Bytes stranded(const Shortage& s) {
   return surplus(s.backed(), s.used() + s.private_free + s.idle);
 }
-Bytes outside(const Shortage& s) { return surplus(s.capacity, s.device_free + s.held); }
+Bytes outside(const Shortage& s) {
+  return surplus(s.capacity, s.device_free + s.held + s.inherited);
+}
 
 /// What other processes hold. Empty if that is unknown, or NVML meant another process's number.
 std::optional<Bytes> neighbours(const Shortage& s) {
-  if (!s.in_process || *s.in_process < s.held) return std::nullopt;
-  return surplus(outside(s), *s.in_process - s.held);
+  if (!s.in_process || *s.in_process < s.held + s.inherited) return std::nullopt;
+  return surplus(outside(s), *s.in_process - s.held - s.inherited);
 }
 
 std::string inside_the_pool(const Shortage& s) {
@@ -26,6 +28,9 @@ std::string inside_the_pool(const Shortage& s) {
   if (s.on_host > 0) text += "Those figures include " + format_size(s.on_host) + " spilled. ";
   if (s.paused > 0) text += "Those figures include " + format_size(s.paused) + " paused. ";
   if (s.reserved > 0) text += "Of that, " + format_size(s.reserved) + " is reserved. ";
+  if (s.inherited > 0) {
+    text += "Tensors from before enable() hold another " + format_size(s.inherited) + ". ";
+  }
   return text;
 }
 
@@ -92,7 +97,7 @@ std::string remedy_outside(const Shortage& s) {
   const Bytes wanted = s.held + surplus(round_up(s.requested, kSmallestPage), s.idle);
   if (s.is_over_budget() && wanted <= s.held + s.device_free) {
     return "The device has room: raise the budget or the memory fraction" +
-           (wanted > s.limit ? "; " + covering("budget", wanted) : "") + ".";
+           (wanted > s.limit ? "; " + covering("budget", wanted + s.inherited) : "") + ".";
   }
   // A context and its libraries seldom take this much, so the rest is likely a neighbour's.
   if (!s.is_over_budget() && neighbours(s).value_or(outside(s)) >= lacking(s) + (s.capacity / 50)) {
@@ -140,7 +145,7 @@ std::string describe(const Shortage& s) {
   return opening + format_size(s.requested) + ". GPU " + std::to_string(s.device) +
          " has a total capacity of " + format_size(s.capacity) + " of which " +
          format_size(s.device_free) + " is free. " +
-         (s.limit != kUnlimited ? format_size(s.limit) + " allowed by the budget. " : "") +
+         (s.limit != kUnlimited ? format_size(s.budget) + " allowed by the budget. " : "") +
          inside_the_pool(s) + outside_the_pool(s) + largest_blocks(s) + shortfall(s) + remedy(s);
 }
 

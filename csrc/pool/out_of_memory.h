@@ -14,7 +14,9 @@ struct Account {
   int device = 0;
   Bytes capacity = 0;
   Bytes device_free = 0;
-  Bytes limit = kUnlimited;  ///< The budget.
+  Bytes budget = kUnlimited;
+  Bytes inherited = 0;       ///< Held by the allocator that came before the pool.
+  Bytes limit = kUnlimited;  ///< What that leaves of the budget.
   Bytes reserved = 0;
   Bytes headroom = 0;
   Bytes held = 0;
@@ -28,7 +30,7 @@ struct Account {
   [[nodiscard]] Bytes backed() const { return held + on_host + paused; }
   [[nodiscard]] Bytes used() const { return live + pending; }
   /// The most that the pool could hold on an empty device.
-  [[nodiscard]] Bytes most() const { return std::min(limit, capacity); }
+  [[nodiscard]] Bytes most() const { return std::min(budget, capacity); }
   /// The most that tensors could use as things stand.
   [[nodiscard]] Bytes within_reach() const {
     return surplus(std::min(limit, held + device_free) + on_host + paused, private_free);

@@ -162,6 +162,11 @@ void Pool::unreserve(Bytes size) {
   pages_.budget.unreserve(size);
 }
 
+void Pool::set_inherited(Bytes size) {
+  const Arena::Lock lock = arena_.lock();
+  pages_.budget.set_inherited(size);
+}
+
 void Pool::trim(const Caller& caller, const PoolId& only) {
   order_.captures.refresh(caller.stream);
   Arena::Lock lock = arena_.lock();

@@ -56,6 +56,8 @@ class Pool {
   void reserve(Bytes size, const Caller& caller = {}) { supplier_.reserve(size, caller); }
   /// Lowers the floor. The memory goes back at the next trim.
   void unreserve(Bytes size);
+  /// Counts what an earlier allocator holds on this device against the budget.
+  void set_inherited(Bytes size);
 
   // Giving memory back
 

@@ -143,8 +143,8 @@ std::optional<Receipt> Supplier::try_ladder(Miss& miss, const Request& request) 
 }
 
 void Supplier::reserve(Bytes size, const Caller& caller) {
-  if (!despite_other_threads([&] { return try_reserve(size, caller); })) {
-    throw error_for(size, Purpose::reserve);
+  while (!despite_other_threads([&] { return try_reserve(size, caller); })) {
+    if (!hooks_.release_inherited()) throw error_for(size, Purpose::reserve);
   }
 }
 
@@ -199,6 +199,7 @@ Bytes Supplier::resume(Tag tag, const Caller& caller) {
 }
 
 bool Supplier::recover(Remedy& remedy, Bytes size, Purpose purpose) const {
+  if (hooks_.release_inherited()) return true;
   if (!hooks_.recover) return false;
   if (!remedy) remedy = hooks_.recover();
   return remedy(parts_.inspector.shortage(size, purpose));

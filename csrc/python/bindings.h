@@ -25,7 +25,7 @@ pybind11::dict to_python(const Stats& stats);
 pybind11::dict to_python(const Shortage& shortage);
 
 inline std::optional<Bytes> budget_in(const Account& account) {
-  return account.limit == kUnlimited ? std::nullopt : std::optional(account.limit);
+  return account.budget == kUnlimited ? std::nullopt : std::optional(account.budget);
 }
 
 /// Python's warnings, collector and signals.

@@ -14,17 +14,18 @@ namespace torch_pool {
 namespace {
 
 std::shared_ptr<caching::CUDAAllocator> allocator() {
-  // PyTorch checks a `backend:` option against whichever allocator is in place when it first reads
-  // its options, so that has to happen before the swap.
-  std::ignore = allocator_options();
+  Allocator::get().note_stock();
   return {&Allocator::get(), [](caching::CUDAAllocator* /*never destroyed*/) {}};
 }
 
-void finish_install() {
-  // `torch.accelerator` looks in a second registry, where later releases put theirs at priority 1.
-  c10::SetAllocator(c10::kCUDA, &Allocator::get(), 2);
-  install_pinned_allocator();
-  Allocator::get().libraries().start();
+void bind_installing(py::module_& module) {
+  module.def("allocator", &allocator);
+  module.def("stock_is_in_use", [] { return caching::get()->initialized(); });
+  module.def("take_over", [] { Allocator::get().take_over(); }, ReleaseGil());
+  module.def("finish_install", [] { Allocator::get().finish_install(); });
+  module.def("adopt_storage", [](std::uintptr_t storage) {
+    if (storage != 0) Allocator::get().adopt(*to_pointer<c10::StorageImpl*>(Address{storage}));
+  });
 }
 
 /// No thread of ours may be inside the driver while the process exits.
@@ -79,8 +80,7 @@ py::dict examine(int device) {
 }  // namespace
 
 void bind_cuda(py::module_& module) {
-  module.def("allocator", &allocator);
-  module.def("finish_install", &finish_install);
+  bind_installing(module);
   Allocator::get().devices().set_host(python_host());
   module.def("configure", [](const py::dict& given) {
     const SettingsChange change = change_from(given);

@@ -18,6 +18,7 @@ py::dict to_python(const Stats& stats) {
   add_with_peak("stranded_bytes", stats.stranded_bytes);
   add_with_peak("spilled_bytes", stats.spilled_bytes);
   fields["paused_bytes"] = stats.paused_bytes.current;
+  fields["inherited_bytes"] = stats.inherited_bytes;
   fields["host_bytes"] = stats.host_page_bytes.current + stats.stash_bytes;
   const Activity& activity = stats.activity;
   fields["pages_created"] = activity.pages_created;

@@ -24,8 +24,12 @@ std::string ShareHandle::encode() const {
          location;
 }
 
+bool ShareHandle::is_from_torch_pool(const std::string& bytes) {
+  return bytes.starts_with(kFamily);
+}
+
 ShareHandle ShareHandle::decode(const std::string& bytes) {
-  if (!bytes.starts_with(kFamily)) {
+  if (!is_from_torch_pool(bytes)) {
     throw Error(
         "this CUDA tensor was sent by a process that does not run torch_pool. Both processes need"
         " the same allocator: set TORCH_POOL=1 for the whole job.");

@@ -16,6 +16,7 @@ struct ShareHandle {
   std::string location;  ///< The sender's socket, or the driver's token for a plain segment.
 
   [[nodiscard]] std::string encode() const;
+  [[nodiscard]] static bool is_from_torch_pool(const std::string& bytes);
   /// Throws `Error` for the handle of another allocator or release.
   [[nodiscard]] static ShareHandle decode(const std::string& bytes);
 };

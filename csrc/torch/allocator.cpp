@@ -40,7 +40,8 @@ void tell_profiler(const Receipt& receipt, Change change, c10::DeviceIndex devic
 
 }  // namespace
 
-Allocator::Allocator() : CUDAPluggableAllocator(nullptr, nullptr) {}
+Allocator::Allocator()
+    : CUDAPluggableAllocator(nullptr, nullptr), devices_([this] { return release_inherited(); }) {}
 
 Allocator& Allocator::get() {
   static auto* const instance = new Allocator;
@@ -61,6 +62,10 @@ void Allocator::init(int /*device_count*/) { devices_.open(); }
 inline void* Allocator::allocate_on(Device device, cudaStream_t stream, size_t size) {
   if (size == 0) return nullptr;
   void* pointer = nullptr;
+  if (Predecessor* before = predecessor()) [[unlikely]] {
+    before->catch_up();
+    if (void* routed = before->allocate_if_routed(device, stream, size)) return routed;
+  }
   if (uncached_.is_on()) [[unlikely]] {
     pointer = uncached_.allocate(size);
   } else {
@@ -110,19 +115,24 @@ c10::DeleterFnPtr Allocator::raw_deleter() const { return delete_pointer; }
 
 void Allocator::raw_delete(void* pointer) {
   if (pointer == nullptr || in_forked_child()) return;
-  tell_sanitizer(pointer, Change::freed);
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::ALL);
   const auto pools = devices_.pools();
   std::size_t device = pools.size() > 1 ? this_thread.last_device : 0;
   for (std::size_t tried = 0; tried < pools.size(); ++tried, ++device) {
     if (device >= pools.size()) device = 0;
     if (const auto receipt = pools[device]->free(from_pointer<Address>(pointer), origin.get())) {
+      tell_sanitizer(pointer, Change::freed);
       tell_profiler(*receipt, Change::freed, static_cast<Device>(device));
       return;
     }
   }
-  TORCH_CHECK(uncached_.free(pointer), "invalid device pointer: ", pointer,
+  if (uncached_.free(pointer)) {
+    tell_sanitizer(pointer, Change::freed);
+    return;
+  }
+  TORCH_CHECK(predecessor() != nullptr, "invalid device pointer: ", pointer,
               " was freed already, or does not come from torch_pool");
+  stock_->raw_delete(pointer);
 }
 
 void Allocator::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) {
@@ -131,6 +141,7 @@ void Allocator::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream 
   Driver& user = devices_.pool(stream.device_index()).driver();
   // Someone else's pointer may still be a view of the pool's memory, as from `DevicePtr`.
   if (pointer.get_deleter() != delete_pointer) {
+    if (predecessor() != nullptr) stock_->recordStream(pointer, stream);
     for (const auto& pool : devices_.pools()) {
       pool->record_stream_within(from_pointer<Address>(pointer.get()), user,
                                  from_pointer<Stream>(stream.stream()));
@@ -142,7 +153,10 @@ void Allocator::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream 
   };
   if (record_in(devices_.pool(pointer.device().index()))) return;
   // Some callers relabel a pointer with another device.
-  for (const auto& pool : devices_.pools()) record_in(*pool);
+  if (std::ranges::any_of(devices_.pools(), [&](Pool* pool) { return record_in(*pool); })) return;
+  if (predecessor() != nullptr && !uncached_.has(pointer.get_context())) {
+    predecessor()->record_stream(pointer, stream);
+  }
 }
 
 void Allocator::emptyCache(c10::MempoolId_t id) {
@@ -155,6 +169,7 @@ void Allocator::emptyCache(c10::MempoolId_t id) {
     // One pool is emptied by its `MemPool`'s destructor, where an exception would abort.
     id == kMainPool ? trim() : static_cast<void>(pool->driver().attempt(trim));
   }
+  if (predecessor() != nullptr) predecessor()->empty_cache(id);
 }
 
 double Allocator::getMemoryFraction(Device device) {
@@ -192,8 +207,7 @@ void Allocator::raise(const OutOfMemory& error) {
     return observers;
   };
   for (const auto& observer : copy_of(observers_)) {
-    observer(shortage.device, shortage.requested, std::min(shortage.limit, shortage.capacity),
-             shortage.device_free);
+    observer(shortage.device, shortage.requested, shortage.most(), shortage.device_free);
   }
 #if TP_TORCH_AT_LEAST(12)
   if (caching::CUDAAllocatorConfig::throw_on_cudamalloc_oom() &&
@@ -217,6 +231,10 @@ void Allocator::attachOomRejectionObserver(caching::OomRejectionObserver observe
 c10::DataPtr Allocator::allocateWithAddress(size_t size, void* address) {
   const Device device = devices_.current();
   if (size == 0) return own(nullptr, device);
+  if (predecessor() != nullptr &&
+      predecessor()->pools().routes_to_stock(device, current_handle(device))) {
+    return own(stock_->allocateWithAddress(size, address).release_context(), device);
+  }
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::STATE);
   const Request request{
       size, {current_stream(device), origin.get()}, Backing::paged, this_thread.region};

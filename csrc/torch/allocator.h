@@ -1,11 +1,13 @@
 #pragma once
 
+#include <c10/core/StorageImpl.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include "share/imports.h"
 #include "share/share_server.h"
 #include "torch/devices.h"
 #include "torch/libraries.h"
+#include "torch/predecessor.h"
 #include "torch/recorder.h"
 #include "torch/release.h"
 #include "torch/uncached.h"
@@ -23,9 +25,21 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   /// Touches no CUDA state.
   [[nodiscard]] static Allocator& get();
   [[nodiscard]] Devices& devices() { return devices_; }
-  [[nodiscard]] Libraries& libraries() { return libraries_; }
   /// Changes the settings of every device.
   void configure(const Configurator::Change& change);
+
+  // Installing: allocator_install.cpp
+  /// Call first, while PyTorch's allocator is still in place.
+  void note_stock();
+  /// The swap for an allocator that is in use, which PyTorch's own function refuses.
+  void take_over();
+  void finish_install();
+  /// Has an old storage resized and freed through this allocator. It ignores any other.
+  void adopt(c10::StorageImpl& storage);
+  /// Null unless `take_over` made the swap.
+  [[nodiscard]] Predecessor* predecessor() const {
+    return predecessor_.load(std::memory_order_acquire);
+  }
 
   // Tensors: allocator.cpp
   void init(int device_count) override;
@@ -111,12 +125,16 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   [[noreturn]] void raise(const OutOfMemory& error);
   [[nodiscard]] static c10::DataPtr own(void* pointer, Device device);
   [[nodiscard]] std::string socket_path();
+  [[nodiscard]] bool release_inherited();
+  [[nodiscard]] bool is_inherited(Device device, c10::MempoolId_t id) const;
 
   Devices devices_;
   Libraries libraries_;
   Recorder recorder_;
   Uncached uncached_;
   Imports imports_;
+  caching::CUDAAllocator* stock_ = nullptr;  ///< In use or not. Null if another one was in place.
+  std::atomic<Predecessor*> predecessor_{nullptr};
   std::mutex mutex_;  ///< For the members below.
   std::unique_ptr<ShareServer> server_;
   std::vector<caching::OutOfMemoryObserver> observers_;

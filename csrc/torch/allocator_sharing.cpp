@@ -19,6 +19,7 @@ void Allocator::enablePeerAccess(Device device, Device owner) {
     C10_CUDA_CHECK(result);
   }
   devices_.pool(owner).grant_to(devices_.pool(device));
+  if (predecessor() != nullptr) stock_->enablePeerAccess(device, owner);
 }
 
 cudaError_t Allocator::memcpyAsync(void* to, int to_device, const void* from, int from_device,
@@ -37,11 +38,17 @@ caching::ShareableHandle Allocator::shareIpcHandle(void* pointer) {
               handle_for(*pool, *share, [this] { return socket_path(); }).encode()};
     }
   }
-  TORCH_CHECK(false, "cannot share the tensor at ", pointer,
+  TORCH_CHECK(predecessor() != nullptr, "cannot share the tensor at ", pointer,
               ": its memory does not come from torch_pool. Clone it first.");
+  return stock_->shareIpcHandle(pointer);
 }
 
 std::shared_ptr<void> Allocator::getIpcDevPtr(std::string handle) {
+  if (stock_ != nullptr && !ShareHandle::is_from_torch_pool(handle)) {
+    static std::once_flag stock_is_ready;
+    std::call_once(stock_is_ready, [&] { stock_->init(c10::cuda::device_count()); });
+    return stock_->getIpcDevPtr(std::move(handle));
+  }
   static std::once_flag stops_at_exit;
   std::call_once(stops_at_exit, [] { std::atexit([] { get().imports_.stop(); }); });
   return imports_.open(devices_.pool(c10::cuda::current_device()), handle);

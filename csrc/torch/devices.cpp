@@ -15,7 +15,8 @@ void collect_shared() {
 
 }  // namespace
 
-Devices::Devices() {
+Devices::Devices(std::function<bool()> release_inherited) {
+  surroundings_.release_inherited = std::move(release_inherited);
   surroundings_.collect_shared = collect_shared;
   // Until PyTorch allocates here, it does not say when it captures a graph.
   settings_.fences = false;

@@ -16,7 +16,7 @@ namespace torch_pool {
 /// The pool and guard of every GPU in this process. Safe from any thread.
 class Devices {
  public:
-  Devices();
+  explicit Devices(std::function<bool()> release_inherited);
 
   /// Makes the pools if they do not exist. That initialises the driver, but creates no context.
   void open();
@@ -71,6 +71,13 @@ inline std::optional<Quantity> budget_of(double fraction) {
 
 inline c10::DeviceIndex device_of(const Pool& pool) {
   return static_cast<c10::DeviceIndex>(pool.driver().traits().ordinal);
+}
+
+/// PyTorch's filter for a route, as a pool takes it.
+inline auto on_streams(std::function<bool(cudaStream_t)> filter) {
+  return [filter = std::move(filter)](Stream stream) {
+    return filter(to_pointer<cudaStream_t>(stream));
+  };
 }
 
 inline Stream current_stream(c10::DeviceIndex device) {

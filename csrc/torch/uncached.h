@@ -24,6 +24,11 @@ class Uncached {
     return pointer;
   }
 
+  [[nodiscard]] bool has(void* pointer) {
+    const std::scoped_lock lock(mutex_);
+    return live_.contains(pointer);
+  }
+
   /// False if `allocate` did not make the pointer. The mode may have changed since it did.
   bool free(void* pointer) {
     std::unique_lock lock(mutex_);

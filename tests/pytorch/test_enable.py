@@ -75,6 +75,43 @@ torch_pool.enable(fences=False)
 
 
 @needs_cuda_build
+def test_ipython_loads_it_as_an_extension(tmp_path):
+    code = """
+from IPython.core.interactiveshell import InteractiveShell
+InteractiveShell.instance().run_cell("%load_ext torch_pool")
+print(torch.cuda.get_allocator_backend())
+"""
+    assert python(PRETEND_GPU + code, env={"IPYTHONDIR": str(tmp_path)}).stdout == "torch_pool\n"
+
+
+@needs_cuda_build
+def test_old_tensors_of_every_kind_can_be_looked_over():
+    code = """
+from torch_pool._pytorch.install import _adopt_storages
+torch_pool.enable()
+dense = torch.ones(2, 2)
+others = [dense.to_sparse(), dense.to_mkldnn(), dense.to("meta"), torch.UntypedStorage(1)]
+print(torch.func.vmap(lambda row: _adopt_storages() or row)(dense).resize_(8).shape)
+"""
+    assert python(PRETEND_GPU + code).stdout == "torch.Size([8])\n"
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(("variable", "pages"), [("", "False"), ("0", "None")])
+def test_pages_stay_off_if_nccl_may_have_chosen_to_register_them(variable, pages):
+    code = """
+import torch.distributed as dist
+from torch_pool._core.nccl import registration
+dist.is_initialized, dist.get_backend = lambda: True, lambda: "nccl"
+registration.note_late_start()
+print(registration.make_safe({}).get("virtual_memory"))
+"""
+    result = python(PRETEND_GPU + code, env={"NCCL_GRAPH_REGISTER": variable})
+    assert result.stdout.split() == [pages]
+    assert ("before init_process_group()" in result.stderr) == (pages == "False")
+
+
+@needs_cuda_build
 def test_the_nccl_registration_hook_turns_paging_off():
     code = SHOW_SETTINGS + "torch_pool.enable()"
     result = python(PRETEND_GPU + code, env={"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "1"})

@@ -37,6 +37,7 @@ class Stats:
     host_bytes: int = 0
     ignored_driver_errors: int = 0
     driver_microseconds: int = 0
+    inherited_bytes: int = 0
 
 
 def stats(device: DeviceLike = None) -> Stats:
@@ -69,6 +70,8 @@ def memory_rows(s: Stats) -> list[tuple[str, str, str, str]]:
     table = [(name, format_size(now), format_size(peak), text) for name, now, peak, text in rows]
     if s.paused_bytes:
         table.append(("paused", format_size(s.paused_bytes), "", "what resume() needs"))
+    if s.inherited_bytes:
+        table.append(("inherited", format_size(s.inherited_bytes), "", "from before enable()"))
     return table
 
 

@@ -28,7 +28,7 @@ _HOOK_VARIABLES = (
 class _Registration:
     def __init__(self) -> None:
         self._uses_pages = True
-        self._hook_in_force = False
+        self._forbids_pages = False
         self._warned: set[str] = set()
 
     def make_safe(self, settings: Mapping[str, object]) -> dict[str, object]:
@@ -37,13 +37,9 @@ class _Registration:
 
         safe = dict(settings)
         # Once CUDA has started there may be pages, and the hook would register those as well.
-        if (hook := _hook_variable()) and not torch.cuda.is_initialized():
-            self._hook_in_force = True
-            self._warn_once(
-                f"{hook} registers every segment with NCCL, and registered pages cannot move, so"
-                " torch_pool uses plain cudaMalloc segments. Unset it to get the page pool."
-            )
-        if self._hook_in_force:
+        if not torch.cuda.is_initialized():
+            self._follow_hook()
+        if self._forbids_pages:
             safe["virtual_memory"] = False
         self._uses_pages = bool(safe.get("virtual_memory", self._uses_pages))
         # NCCL reads it only once, and pages may be turned on later, so set it even without them.
@@ -56,6 +52,28 @@ class _Registration:
                 " virtual_memory=off."
             )
         return safe
+
+    def note_late_start(self) -> None:
+        """For a process that used CUDA before `enable()`: NCCL may have read its variables."""
+        import torch.distributed as dist
+
+        self._follow_hook()
+        has_nccl = dist.is_available() and dist.is_initialized() and dist.get_backend() != "gloo"
+        if has_nccl and _graph_register() is None:
+            self._forbids_pages = True
+            self._warn_once(
+                "NCCL started before torch_pool, and may register pages that move, so torch_pool"
+                " uses plain cudaMalloc segments. To get the page pool, call enable() before"
+                f" init_process_group(), or start the job with {_GRAPH_REGISTER}=0."
+            )
+
+    def _follow_hook(self) -> None:
+        if hook := _hook_variable():
+            self._forbids_pages = True
+            self._warn_once(
+                f"{hook} registers every segment with NCCL, and registered pages cannot move, so"
+                " torch_pool uses plain cudaMalloc segments. Unset it to get the page pool."
+            )
 
     def warn_before_pause(self) -> None:
         if self._uses_pages and _graph_register() not in (None, "0"):

@@ -1,4 +1,4 @@
-"""Installing the allocator."""
+"""Turning the allocator on."""
 
 import functools
 import threading
@@ -12,14 +12,8 @@ from torch_pool._core.settings import parse_settings, settings_from_environment,
 from torch_pool._explaining.uncaught import explain_uncaught_errors
 from torch_pool._loader.extension import native
 from torch_pool._pytorch.growth_warning import warn_of_growth
+from torch_pool._pytorch.install import install
 from torch_pool._tracing.recording import record_every_gpu
-
-_TOO_LATE = (
-    "torch_pool cannot replace PyTorch's allocator, because this process has used CUDA already."
-    " Creating a CUDA tensor counts, and so do calls such as torch.cuda.set_device(). Call"
-    " torch_pool.enable() right after `import torch`, before other imports, or start the job with"
-    " TORCH_POOL=1. In a notebook, restart the kernel first."
-)
 
 _DEFAULTS = {"fences": True, "growth_warning": True}
 
@@ -27,14 +21,16 @@ _lock = threading.RLock()
 
 
 def enable(**settings: object) -> None:
-    """Make torch_pool the CUDA allocator of this process. Call it before anything uses CUDA.
+    """Make torch_pool the CUDA allocator of this process.
+
+    It works at any time. Tensors that exist already stay with the stock allocator.
 
     docs/settings.md lists the settings. They override those in TORCH_POOL, and apply to every
     device. A later call changes the settings that it names, and no others.
 
     Raises:
         ValueError: for an unknown setting or a bad value.
-        RuntimeError: without a GPU, or if CUDA is in use already.
+        RuntimeError: without a GPU, during a graph capture, or over another allocator in use.
     """
     given = parse_settings(settings)
     # `missing_cuda` imports torch, which calls `enable()` itself if TORCH_POOL is set. So do not
@@ -48,8 +44,7 @@ def enable(**settings: object) -> None:
     with _lock:
         if not is_enabled():
             given = _DEFAULTS | (settings_from_environment() or {}) | given
-            _install()
-            mark_enabled()
+            _start()
         native().configure(to_native(nccl.registration.make_safe(given)))
         if "pinned" in given:
             native().use_pinned_pool(bool(given["pinned"]))
@@ -74,21 +69,11 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=1)
 
 
-def _install() -> None:
+def _start() -> None:
     import torch
 
-    class PagePool(torch.cuda.memory.CUDAPluggableAllocator):
-        def __init__(self) -> None:
-            self._allocator = native().allocator()
-
-    if torch.cuda.is_initialized():
-        raise RuntimeError(_TOO_LATE)
-    allocator = PagePool()
-    try:
-        torch.cuda.memory.change_current_allocator(allocator)
-    except RuntimeError as error:
-        raise RuntimeError(_TOO_LATE) from error
-    native().finish_install()
+    install()
+    mark_enabled()
     explain_uncaught_errors()
     torch.cuda._lazy_call(_follow_nccl_variables)
 

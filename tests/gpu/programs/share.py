@@ -96,7 +96,7 @@ def take(sender_has_pool, kill):
         sender.kill()
         sender.join()
     try:
-        ForkingPickler.loads(message)
+        print(ForkingPickler.loads(message).mean().item())
     except RuntimeError as error:
         print(error)
     sender.kill()

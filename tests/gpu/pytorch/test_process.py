@@ -23,11 +23,6 @@ def test_either_order_of_imports(installed, imports, variable):
     assert result.stdout.split() == (["True", "32"] if variable else ["False", "4"])
 
 
-def test_enabling_too_late_says_what_to_do():
-    result = python(f"import torch, torch_pool; {USE}; torch_pool.enable()", check=False)
-    assert re.search("RuntimeError: .*right after `import torch`.*TORCH_POOL=1", result.stderr)
-
-
 @pytest.mark.parametrize(
     ("options", "fraction"),
     [

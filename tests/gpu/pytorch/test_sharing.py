@@ -19,12 +19,15 @@ def test_empty_cache_frees_the_pages_that_a_receiver_has_dropped():
     ("scenario", "cause"),
     [
         ("dead sender", "the sending process has exited"),
-        ("stock sender", "a process that does not run torch_pool"),
         ("stock receiver", "from a future version of torch"),
     ],
 )
 def test_an_unsuitable_peer_gives_an_error(scenario, cause):
     assert cause in program("share.py", scenario, timeout=300).stdout
+
+
+def test_a_sender_with_the_stock_allocator_is_understood():
+    assert program("share.py", "stock sender", timeout=300).stdout == "1.0\n"
 
 
 def test_a_shared_tensor_pickles_with_pytorchs_own_names():

@@ -30,6 +30,27 @@ TEST(reserved_pages_serve_every_kind_of_request_and_are_never_released) {
   rig.finish();
 }
 
+TEST(inherited_memory_counts_against_the_budget_until_it_is_released) {
+  Bytes idle = 0;
+  Pool* self = nullptr;
+  const auto release = [&] {
+    self->set_inherited(self->account().inherited - idle);
+    return std::exchange(idle, 0) > 0;
+  };
+  Pool pool(std::make_shared<SimDriver>(device_of(kGiB)), {.budget = Quantity{500 * kMiB}},
+            {.release_inherited = release});
+  self = &pool;
+  pool.set_inherited(400 * kMiB);
+  EXPECT_THROWS(OutOfMemory, std::ignore = pool.allocate({200 * kMiB}), "hold another 400.00 MiB");
+  EXPECT_THROWS(OutOfMemory, std::ignore = pool.allocate({200 * kMiB}), "budget=600MiB covers");
+  idle = 100 * kMiB;
+  EXPECT_EQ(pool.allocate({200 * kMiB}).held, 200 * kMiB);
+  EXPECT_THROWS(OutOfMemory, pool.reserve(400 * kMiB), "raise the budget");
+  idle = 200 * kMiB;
+  pool.reserve(400 * kMiB);
+  EXPECT_EQ(pool.stats().inherited_bytes, 100 * kMiB);
+}
+
 TEST(a_reservation_is_all_or_nothing_whichever_call_fails) {
   fail_each_call(kGiB, {}, [](Rig& rig, const auto& with_failure) {
     rig.use(2 * kMiB);

@@ -1,0 +1,152 @@
+#include "torch/predecessor.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+
+#include "torch/release.h"
+
+namespace torch_pool {
+namespace {
+
+using DeviceStats = Predecessor::DeviceStats;
+using c10::CachingAllocator::Stat;
+
+constexpr std::array kTallies{
+    &DeviceStats::allocation,      &DeviceStats::segment,
+    &DeviceStats::active,          &DeviceStats::inactive_split,
+    &DeviceStats::allocated_bytes, &DeviceStats::reserved_bytes,
+    &DeviceStats::active_bytes,    &DeviceStats::inactive_split_bytes,
+    &DeviceStats::requested_bytes,
+};
+constexpr std::array kCounters{
+    &DeviceStats::num_alloc_retries,    &DeviceStats::num_ooms,
+    &DeviceStats::num_sync_all_streams, &DeviceStats::num_device_alloc,
+    &DeviceStats::num_device_free,
+};
+
+// The two peaks need not have come at once, so they do not add up. Inherited memory mostly shrinks,
+// and the sums are taken at each change of it, so none of them is missed.
+void add(Stat& own, const Stat& stock, std::int64_t earlier_peak) {
+  own = {own.current + stock.current,
+         std::max({own.peak + stock.current, stock.peak, earlier_peak}),
+         own.allocated + stock.allocated, own.freed + stock.freed};
+}
+
+Bytes held_in(const DeviceStats& stats) {
+  return static_cast<Bytes>(stats.reserved_bytes.front().current);
+}
+
+}  // namespace
+
+void Predecessor::prepare(caching::CUDAAllocator& stock) {
+  TORCH_CHECK(stock.name() == "native", "torch_pool cannot be enabled: this process has used CUDA",
+              " with the '", stock.name(), "' allocator, and only PyTorch's default one can be",
+              " followed safely. Call torch_pool.enable() before anything uses CUDA.");
+  // It does not say whether a capture is under way, but then it does not drain its streams.
+  std::vector<std::int64_t> drains;
+  const c10::DeviceIndex count = c10::cuda::device_count();
+  for (Device device = 0; device < count; ++device) {
+    drains.push_back(stock.getDeviceStats(device).num_sync_all_streams);
+  }
+  stock.emptyCache(kMainPool);
+  for (Device device = 0; device < count; ++device) {
+    TORCH_CHECK(stock.getDeviceStats(device).num_sync_all_streams >
+                    drains.at(static_cast<unsigned char>(device)),
+                "torch_pool cannot be enabled while a CUDA graph is being captured or a MemPool is",
+                " in use. Call torch_pool.enable() before or after that.");
+  }
+}
+
+Predecessor::Predecessor(caching::CUDAAllocator& stock, Devices& devices)
+    : stock_(stock), devices_(devices), pools_(stock, devices), books_(devices.pools().size()) {
+  // Some old tensors are freed without passing through torch_pool.
+  stock_.attachAllocatorTraceTracker(
+      [this](const caching::TraceEntry& /*entry*/) { has_changed_ = true; });
+  look();
+}
+
+void Predecessor::look() {
+  const std::scoped_lock lock(mutex_);
+  has_changed_ = false;
+  for (Pool* pool : devices_.pools()) {
+    const Device device = device_of(*pool);
+    Books& books = books_.at(static_cast<unsigned char>(device));
+    books.both = add_up(device);
+    books.stock = stock_.getDeviceStats(device);
+    pool->set_inherited(held_in(books.stock));
+  }
+}
+
+DeviceStats Predecessor::add_up(Device device) {
+  const Books& books = books_.at(static_cast<unsigned char>(device));
+  DeviceStats sum = to_torch(devices_.pool(device).stats());
+  for (const auto tally : kTallies) {
+    for (std::size_t type = 0; type < (sum.*tally).size(); ++type) {
+      add((sum.*tally).at(type), (books.stock.*tally).at(type), (books.both.*tally).at(type).peak);
+    }
+  }
+  for (const auto counter : kCounters) sum.*counter += books.stock.*counter;
+#if TP_TORCH_AT_LEAST(13)
+  sum.reserved_bytes_by_private_pools.insert(books.stock.reserved_bytes_by_private_pools.begin(),
+                                             books.stock.reserved_bytes_by_private_pools.end());
+#endif
+  return sum;
+}
+
+DeviceStats Predecessor::stats(Device device) {
+  std::ignore = devices_.pool(device);  // It checks the number.
+  look();
+  const std::scoped_lock lock(mutex_);
+  return add_up(device);
+}
+
+void Predecessor::reset_peaks(Device device) {
+  const std::scoped_lock lock(mutex_);
+  stock_.resetPeakStats(device);
+  books_.at(static_cast<unsigned char>(device)) = {stock_.getDeviceStats(device), {}};
+}
+
+bool Predecessor::empty_cache(c10::MempoolId_t id) {
+  if (pools_.has_open_route()) return false;
+  const auto held = [&] {
+    Bytes total = 0;
+    for (Pool* pool : devices_.pools()) total += held_in(stock_.getDeviceStats(device_of(*pool)));
+    return total;
+  };
+  const Bytes before = held();
+  stock_.emptyCache(id);
+  look();
+  return held() < before;
+}
+
+void* Predecessor::allocate_if_routed(Device device, cudaStream_t stream, std::size_t size) {
+  if (!pools_.routes_to_stock(device, stream)) return nullptr;
+  try {
+    return stock_.raw_alloc_with_stream(size, stream);
+  } catch (const c10::OutOfMemoryError&) {
+    devices_.pool(device).trim({from_pointer<Stream>(stream)});
+    return stock_.raw_alloc_with_stream(size, stream);
+  }
+}
+
+void Predecessor::record_stream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) {
+  // It ignores a pointer with any deleter but its own.
+  c10::DataPtr borrowed(pointer.get(), pointer.get_context(), stock_.raw_deleter(),
+                        pointer.device());
+  const auto give_back = c10::make_scope_exit([&] { std::ignore = borrowed.release_context(); });
+  stock_.recordStream(borrowed, stream);
+}
+
+void Predecessor::add_to(caching::SnapshotInfo& info, c10::MempoolId_t id, bool include_traces) {
+  const caching::SnapshotInfo old = stock_.snapshot(id, include_traces);
+  info.segments.insert(info.segments.end(), old.segments.begin(), old.segments.end());
+  const std::size_t traced = std::min(info.device_traces.size(), old.device_traces.size());
+  for (std::size_t device = 0; device < traced; ++device) {
+    auto& trace = info.device_traces[device];
+    trace.insert(trace.end(), old.device_traces[device].begin(), old.device_traces[device].end());
+    std::ranges::stable_sort(trace, {}, [](const auto& entry) { return entry.time_.t_; });
+  }
+}
+
+}  // namespace torch_pool

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "torch/convert.h"
+#include "torch/devices.h"
+#include "torch/inherited_pools.h"
+
+namespace torch_pool {
+
+/// The stock allocator of a process that used CUDA before torch_pool was enabled. It keeps the
+/// memory that it gave out, which is called inherited. Safe from any thread, and never destroyed.
+class Predecessor {
+ public:
+  using Device = c10::DeviceIndex;
+  using DeviceStats = c10::CachingDeviceAllocator::DeviceStats;
+
+  /// Empties its cache. Throws, with the reason, if it cannot be succeeded now.
+  static void prepare(caching::CUDAAllocator& stock);
+  Predecessor(caching::CUDAAllocator& stock, Devices& devices);
+
+  [[nodiscard]] caching::CUDAAllocator& stock() const { return stock_; }
+  [[nodiscard]] InheritedPools& pools() { return pools_; }
+
+  /// Tells the pools what is inherited, if that has changed. Call it before they allocate.
+  void catch_up() {
+    if (has_changed_.load(std::memory_order_relaxed)) look();
+  }
+  /// Whether that gave memory back to a device. It does nothing during a capture.
+  bool empty_cache(c10::MempoolId_t id = kMainPool);
+  /// Null unless the stream allocates to an inherited pool.
+  [[nodiscard]] void* allocate_if_routed(Device device, cudaStream_t stream, std::size_t size);
+  void record_stream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream);
+
+  /// Of both allocators together.
+  [[nodiscard]] DeviceStats stats(Device device);
+  void reset_peaks(Device device);
+  void add_to(caching::SnapshotInfo& info, c10::MempoolId_t id, bool include_traces);
+
+ private:
+  struct Books {
+    DeviceStats stock;  ///< At the last look.
+    DeviceStats both;   ///< Only its peaks matter.
+  };
+
+  void look();
+  /// Needs the lock.
+  DeviceStats add_up(Device device);
+
+  caching::CUDAAllocator& stock_;
+  Devices& devices_;
+  InheritedPools pools_;
+  std::atomic<bool> has_changed_{true};
+  std::mutex mutex_;
+  std::vector<Books> books_;
+};
+
+}  // namespace torch_pool
