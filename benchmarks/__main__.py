@@ -16,7 +16,7 @@ from benchmarks.pinned import pinned
 from benchmarks.pool import blocks, patterns, pause, scenarios, spill, stall, threads, traces
 from benchmarks.programs.catalogue import PROGRAMS
 from benchmarks.programs.synthetic import PATTERNS
-from benchmarks.torch import generation, live, startup, wide
+from benchmarks.torch import explaining, generation, live, startup, wide
 from benchmarks.trace import alone, reading, recording
 from torch_pool._core.gpus import missing_cuda
 
@@ -24,6 +24,7 @@ Part = Callable[[Bench], Tables]
 
 _ORDER: list[Part] = [
     reading.run,
+    explaining.run,
     traces.run,
     threads.run,
     stall.run,
@@ -109,7 +110,7 @@ def main() -> None:
     arguments = _parse()
     forking.postpone_cuda()
     names = [] if arguments.docs_only else arguments.parts or list(_PARTS)
-    needs_gpu = any(_PARTS[name] is not reading.run for name in names)
+    needs_gpu = any(_PARTS[name] not in (reading.run, explaining.run) for name in names)
     if needs_gpu and (reason := missing_cuda()):
         print(f"The rivals need a GPU, and {reason}. These figures are simulated.")
         alone.table(simulate=True).show()

@@ -85,7 +85,7 @@ for step in range(100):
 @pytest.mark.parametrize(
     ("settings", "explain", "heard"),
     [
-        ("{}", "torch_pool.explain('cpu')", ["What grows is `history`, a list of 49 tensors"]),
+        ("{}", "torch_pool.explain('cpu')", ["What grows is `history`, a list of 48 tensors"]),
         ("{'growth_warning': 'off'}", "torch_pool.explain('cpu')", []),
         ("{}", "1 / 0", ["stops watching for growth"]),
     ],

@@ -27,9 +27,7 @@ _HINTS: dict[Kind, str] = {
     "variable": "Delete what you no longer need, or keep it on the CPU.",
     "graph": "Keep results with .detach() or .item(), and evaluate under torch.no_grad(). If a"
     " backward pass needs this graph, use a smaller batch or gradient checkpointing.",
-    "notebook": (
-        "To forget them, run `%reset -f out` and `get_ipython().user_ns_hidden.clear()`."
-    ),
+    "notebook": "To forget them, run `%reset -f out` and `get_ipython().user_ns_hidden.clear()`.",
     "traceback": "Python keeps the last error for the debugger. Raise another, as with `1/0`.",
     "unreachable": "If they are garbage in a reference cycle, gc.collect() frees them.",
 }

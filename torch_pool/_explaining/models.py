@@ -21,27 +21,31 @@ class Model:
         return id(type(self.root)), *(tensor.shape for tensor in self.tensors)
 
 
-def _members(module: torch.nn.Module, name: str) -> list[Any]:
+def _members(attributes: dict[str, Any], name: str) -> list[Any]:
     """A module whose constructor failed may lack the table."""
-    table = attributes_of(module).get(name, {})
+    if not (table := attributes.get(name)):
+        return []
     return [member for _, member in list(table.items()) if member is not None]
 
 
-def _parts(root: torch.nn.Module) -> Iterator[torch.nn.Module]:
+def _parts(root: torch.nn.Module) -> Iterator[dict[str, Any]]:
+    """The attributes of each module in it."""
     seen, waiting = set(), [root]
     while waiting:
         if id(module := waiting.pop()) not in seen:
             seen.add(id(module))
-            waiting += _members(module, "_modules")
-            yield module
+            attributes = attributes_of(module)
+            waiting += _members(attributes, "_modules")
+            yield attributes
 
 
 def models_among(modules: list[tuple[torch.nn.Module, Place]]) -> list[Model]:
     """The modules that are part of no other."""
-    children = {id(child) for module, _ in modules for child in _members(module, "_modules")}
+    tables = (_members(attributes_of(module), "_modules") for module, _ in modules)
+    children = {id(child) for table in tables for child in table}
     models = [Model(module, place) for module, place in modules if id(module) not in children]
     for model in models:
         for part in _parts(model.root):
-            members = (*_members(part, "_parameters"), *_members(part, "_buffers"))
-            model.tensors += [each for each in members if not torch.nn.parameter.is_lazy(each)]
+            model.tensors += _members(part, "_parameters") + _members(part, "_buffers")
+        model.tensors = [each for each in model.tensors if not torch.nn.parameter.is_lazy(each)]
     return models

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch_pool._explaining.explanation import Kind
 
@@ -19,24 +19,30 @@ class Place:
     container: str = ""  # If it is one, such as "list". All that it reaches is then in this place.
     trap: Kind | None = None  # Such a place is one owner, whatever it keeps. `path` describes it.
     depth: int = 0
+    # Whether what it reaches goes without a name of its own.
+    is_closed: bool = field(init=False)
+    # Thousands of objects may have one name, and then they share one place.
+    _below: dict[str, Place] = field(init=False, default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.is_closed = bool(self.container or self.trap) or self.depth >= _DEEPEST
 
     @property
     def name(self) -> str:
         return self.path if self.trap else f"`{self.path}`{self.scope}"
 
-    @property
-    def is_closed(self) -> bool:
-        """Whether what it reaches goes without a name of its own."""
-        return bool(self.container or self.trap) or self.depth >= _DEEPEST
-
     def attribute(self, name: str) -> Place:
         # Numbered layers share a name, so that what each of them keeps adds up.
         step = "[*]" if name.isdecimal() else f".{name}"
-        return Place(self.path + step, self.scope, depth=self.depth + 1)
+        if step not in self._below:
+            self._below[step] = Place(self.path + step, self.scope, depth=self.depth + 1)
+        return self._below[step]
 
     def as_container(self, kind: type) -> Place:
         name = "traceback" if issubclass(kind, BaseException) else kind.__name__
-        return Place(self.path, self.scope, container=name, depth=self.depth)
+        if name not in self._below:
+            self._below[name] = Place(self.path, self.scope, container=name, depth=self.depth)
+        return self._below[name]
 
     def describe(self, tensors: int) -> str:
         if not self.container:

@@ -22,11 +22,15 @@ class Tally:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._claimed: set[int] = set()
+        self._counted: dict[int, object] = {}  # Kept, so that no id is used again.
         self._owners: dict[tuple[Kind, str], Owner] = {}
 
     def claim(self, kind: Kind, name: str, tensors: Iterable[Any], detail: str = "") -> None:
         size = count = 0
         for tensor in tensors:
+            if id(tensor) in self._counted:
+                continue
+            self._counted[id(tensor)] = tensor
             for address, nbytes in self._storages(tensor):
                 if address and nbytes and address not in self._claimed:
                     self._claimed.add(address)

@@ -1,7 +1,7 @@
 """Following references from variables to tensors, without running any of the program's code."""
 
 import gc
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
@@ -13,6 +13,8 @@ from torch_pool._explaining.places import Place
 from torch_pool._explaining.roots import Root
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, BaseException)
+# Each module has a dozen tables for hooks, which are nearly always empty.
+_TABLES = {id(dict), id(OrderedDict), id(set)}
 
 
 @dataclass
@@ -74,8 +76,10 @@ class Walk:
         self._visitors.clear()
 
     def _visitor(self, kind: type) -> Callable[[Any, Place], None]:
+        if kind is torch.Tensor:
+            return self._tensor
         visitors: list[tuple[Any, Callable[[Any, Place], None]]] = [
-            ((torch.Tensor, torch.UntypedStorage), self._tensor),
+            ((torch.Tensor, torch.UntypedStorage), self._subclass),
             (torch.nn.Module, self._module),
             (torch.optim.Optimizer, self._optimizer),
             (_CONTAINERS, self._container),
@@ -93,20 +97,24 @@ class Walk:
 
     def _follow(self, item: object, place: Place) -> None:
         """Queue all that `item` refers to, under one name."""
-        self._queue.extend(
-            [(each, place) for each in gc.get_referents(item) if gc.is_tracked(each)]
-        )
+        seen, queue = self._seen, self._queue
+        for each in filter(gc.is_tracked, gc.get_referents(item)):
+            if id(each) not in seen:
+                queue.append((each, place))
 
     def _follow_named(self, named: Iterable[tuple[object, object]], place: Place) -> None:
         for name, value in list(named):
-            if gc.is_tracked(value):
+            if gc.is_tracked(value) and (id(type(value)) not in _TABLES or value):
                 has_name = type(name) is str and not place.is_closed
                 self._queue.append((value, place.attribute(str(name)) if has_name else place))
 
     def _tensor(self, item: object, place: Place) -> None:
         self._found.tensors.setdefault(place, []).append(item)
-        # A subclass may keep its data in other tensors.
-        if type(item) is not torch.Tensor and self._enter(item):
+
+    def _subclass(self, item: object, place: Place) -> None:
+        """It may keep its data in other tensors."""
+        self._tensor(item, place)
+        if (type(item) is not torch.nn.Parameter or vars(item)) and self._enter(item):
             inner = [*attributes_of(item).values(), *(value for _, value in _slots_of(item))]
             self._queue.extend((each, place) for each in inner if gc.is_tracked(each))
 
@@ -128,8 +136,7 @@ class Walk:
         if id(item) in self._seen:
             return
         self._found.modules.append((item, place))
-        children = attributes_of(item).get("_modules", {})
-        if self._enter(children):
+        if (children := attributes_of(item).get("_modules")) and self._enter(children):
             self._follow_named(children.items(), place)
         self._object(item, place)
 
