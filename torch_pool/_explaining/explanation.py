@@ -113,7 +113,8 @@ class Explanation:
     def _lead(self) -> Owner:
         if self.is_change:
             return self.owners[0] if self.owners[0].bytes > 0 else self.owners[-1]
-        least = _WORTH_LEADING * self.live_bytes
+        known = sum(each.bytes for each in self.owners if each.kind != "unattributed")
+        least = _WORTH_LEADING * known
         suspects = (each for each in self.owners if each.kind in _HINTS and each.bytes >= least)
         return next(suspects, self.owners[0])
 
