@@ -44,8 +44,9 @@ void Predecessor::prepare(caching::CUDAAllocator& stock) {
               " with the '", stock.name(), "' allocator, and only PyTorch's default one can be",
               " followed safely. Call torch_pool.enable() before anything uses CUDA.");
   // It does not say whether a capture is under way, but then it does not drain its streams.
-  std::vector<std::int64_t> drains;
   const c10::DeviceIndex count = c10::cuda::device_count();
+  std::vector<std::int64_t> drains;
+  drains.reserve(static_cast<unsigned char>(count));
   for (Device device = 0; device < count; ++device) {
     drains.push_back(stock.getDeviceStats(device).num_sync_all_streams);
   }

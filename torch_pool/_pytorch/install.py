@@ -60,6 +60,6 @@ def _adopt_storages() -> None:
     for each in gc.get_objects():
         if issubclass(type(each), torch.Tensor):
             with contextlib.suppress(RuntimeError):  # Sparse and wrapped tensors have no storage.
-                native().adopt_storage(torch._C._storage_address(each))
+                native().adopt_storage(torch._C._storage_address(each))  # type: ignore[attr-defined]
         elif type(each) is torch.UntypedStorage:
             native().adopt_storage(each._cdata)
