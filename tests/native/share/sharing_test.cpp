@@ -88,7 +88,11 @@ TEST(pages_that_are_shared_again_open_with_no_import) {
         EXPECT_EQ(byte_on(*pair.receiver.device, base + sent.offset), turn);
       }
     };
-    EXPECT_EQ(pair.calls_of("import_page", hand_over), turn == 1 ? 30 : 0);
+    const int imports = pair.calls_of("import_page", hand_over);
+    // Where the sender's addresses pass a multiple of 1 GiB, two windows may need the same page.
+    const bool has_two_windows =
+        raw(blocks.front().start) / kGiB != raw(blocks.back().end()) / kGiB;
+    EXPECT(turn == 1 ? imports == 30 || (has_two_windows && imports == 31) : imports == 0);
     EXPECT_EQ(pair.calls_of("synchronize", [&] { opened.clear(); }), 1);
     for (const Range& block : blocks) pair.sender.free(block);
   }
