@@ -78,7 +78,7 @@ def _draw_timeline(
     at = portrait["peak_event"] + 1
     if result.out_of_memory is None:
         verdict = f"{format_size(max(held))} held for {format_size(max(live))} live"
-        axes.plot(at, max(held) / unit, "v", color="black", label="peak", clip_on=False, zorder=5)
+        axes.plot(at, highest / unit, "v", color="black", label="peak", clip_on=False, zorder=5)
     else:
         verdict = f"out of memory at {format_size(max(held))} held"
         request = portrait["failed_request"]
