@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cmath>
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -40,15 +41,24 @@ class MoveCost {
   int costly_periods_ = 0;
 };
 
+/// Why the pool moves pages where it could otherwise grow.
+enum class MoveCause : std::uint8_t { at_limit, chosen_slack, changing_shapes };
+
+[[nodiscard]] inline const char* remedy_for(MoveCause cause) {
+  if (cause == MoveCause::at_limit)
+    return "because the job is at its limit and its shapes do not repeat. Raise the budget, pad"
+           " batches to a few sizes, or set page_size=32MiB.";
+  if (cause == MoveCause::chosen_slack)
+    return "to stay within the slack that was set. Set a larger one, or slack=auto.";
+  return "because its shapes keep changing. Set slack=100% to let the pool grow instead, or"
+         " page_size=32MiB to move fewer pages.";
+}
+
 /// Says why moves cost a job `share` of its time, and what to set.
-[[nodiscard]] inline std::string describe_move_cost(int device, double share, bool at_limit) {
+[[nodiscard]] inline std::string describe_move_cost(int device, double share, MoveCause cause) {
   return "torch_pool spends " + std::to_string(std::lround(100 * share)) +
-         "% of this job's time moving pages on GPU " + std::to_string(device) +
-         (at_limit
-              ? ", because the job is at its limit and its shapes do not repeat. Raise the budget,"
-                " pad batches to a few sizes, or set page_size=32MiB."
-              : ", to stay within its slack. Set a larger one, such as slack=20%, or leave it at"
-                " slack=auto.");
+         "% of this job's time moving pages on GPU " + std::to_string(device) + ", " +
+         remedy_for(cause);
 }
 
 }  // namespace torch_pool

@@ -106,9 +106,14 @@ void Supplier::give_warnings() {
   const std::optional<double> share = move_cost_.check(MoveCost::Clock::now(), moving);
   lock.unlock();
   if (share)
-    hooks_.warn(describe_move_cost(parts_.pages.driver.traits().ordinal, *share, was_at_limit_));
+    hooks_.warn(describe_move_cost(parts_.pages.driver.traits().ordinal, *share, move_cause()));
   if (complaint)
     hooks_.warn("An observer of torch_pool's allocations failed, and was ignored: " + *complaint);
+}
+
+MoveCause Supplier::move_cause() const {
+  if (was_at_limit_) return MoveCause::at_limit;
+  return has_chosen_slack_ ? MoveCause::chosen_slack : MoveCause::changing_shapes;
 }
 
 void Supplier::collect_shared() const {

@@ -36,7 +36,10 @@ class Supplier {
   void reserve(Bytes size, const Caller& caller);
   Bytes resume(Tag tag, const Caller& caller);
 
-  void apply(const Settings& settings) { waits_ = settings.on_oom == OomPolicy::wait_and_retry; }
+  void apply(const Settings& settings) {
+    waits_ = settings.on_oom == OomPolicy::wait_and_retry;
+    has_chosen_slack_ = settings.slack.has_value();
+  }
   void prepare_on_next_miss() { wants_preparing_ = static_cast<bool>(hooks_.prepare); }
   /// Frees the blocks that other processes have let go of.
   void collect_shared() const;
@@ -44,6 +47,7 @@ class Supplier {
  private:
   void before_miss();
   void give_warnings();
+  [[nodiscard]] MoveCause move_cause() const;
   [[nodiscard]] std::optional<Receipt> serve(Miss& miss, const Request& request);
   [[nodiscard]] std::optional<Receipt> try_ladder(Miss& miss, const Request& request);
   [[nodiscard]] bool try_reserve(Bytes size, const Caller& caller);
@@ -60,6 +64,7 @@ class Supplier {
   Parts parts_;
   const Hooks& hooks_;
   std::atomic<bool> waits_{false};
+  std::atomic<bool> has_chosen_slack_{false};
   std::atomic<bool> wants_preparing_{false};
   std::atomic<bool> was_at_limit_{false};  ///< The latest miss that the ladder was climbed for.
   MoveCost move_cost_;                     ///< Under the pool's lock.

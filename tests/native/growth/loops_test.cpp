@@ -287,7 +287,17 @@ TEST(moves_that_go_on_costing_time_are_reported_once) {
          !cost.check(start + seconds(30), seconds(6)));
   EXPECT(cost.check(start + seconds(40), seconds(11)) == 0.5);
   EXPECT(!cost.check(start + seconds(50), seconds(16)));
-  EXPECT(describe_move_cost(0, 0.5, true).find("50% of this job's time") != std::string::npos);
+}
+
+TEST(the_report_on_moves_suggests_only_what_would_change_them) {
+  const auto says = [](MoveCause cause, const char* words) {
+    return describe_move_cost(0, 0.5, cause).find(words) != std::string::npos;
+  };
+  EXPECT(says(MoveCause::at_limit, "50% of this job's time"));
+  EXPECT(!says(MoveCause::at_limit, "slack"));
+  EXPECT(says(MoveCause::chosen_slack, "slack=auto"));
+  EXPECT(says(MoveCause::changing_shapes, "slack=100%"));
+  EXPECT(!says(MoveCause::changing_shapes, "slack=auto"));
 }
 
 }  // namespace
