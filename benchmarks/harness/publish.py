@@ -22,15 +22,11 @@ _HEADLINES = [
     ("Memory held over memory used, on seven real traces: mean", "held", "mean", "{:.3f}"),
     ("The same, worst", "held", "worst", "{:.3f}"),
     ("Largest batch that trains in 16 GiB", "batch", None, "{:.0f}"),
-    ("One allocation or free that hits", "hit", "median", "{:.0f} ns"),
+    ("One allocation or free, of memory that is at hand", "hit", "median", "{:.0f} ns"),
     ("7 GiB from scattered memory at the limit, GPU busy", "scenarios", None, "{:,.0f} ms"),
-    ("Step time of seven real jobs, over the stock one's", "step_all", "geometric mean", "{:.3f}"),
-    (
-        "The same for many ordinary programs: mean",
-        "wide_time",
-        "geometric mean",
-        "{:.3f}",
-    ),
+    ("Step time over stock, on seven real jobs: mean", "step_all", "geometric mean", "{:.3f}"),
+    ("The worst of those jobs", "step_all", "worst", "{:.3f}"),
+    ("The same for many ordinary programs: mean", "wide_time", "geometric mean", "{:.3f}"),
     ("The worst of those programs", "wide_time", "worst", "{:.3f}"),
     ("A small job's first steps, capped at 1.02 times its use", "capped", None, "{:.1f} ms"),
 ]
@@ -52,18 +48,23 @@ def store(key: str, table: Table) -> None:
 
 
 def filled_in(page: str, tables: dict[str, Table]) -> str:
-    """The page, with what lies between each `<!-- key -->` and `<!-- end -->` written anew."""
+    """The page, with what lies between each `<!-- key -->` and `<!-- end -->` written anew.
+
+    The place of a table that has no stored result is left empty.
+    """
 
     def content(key: str) -> str:
         if key == "headline":
             return _headline(tables)
         if key == "machines":
             return _machines(tables)
-        if key not in tables:
-            return f"No result is stored for `{key}`."
         return f"{tables[key].title}:\n\n{tables[key].markdown()}"
 
-    return _SLOT.sub(lambda slot: f"{slot[1]}{content(slot[2])}\n{slot[3]}", page)
+    def fill(slot: re.Match[str]) -> str:
+        is_stored = slot[2] in (*tables, "headline", "machines")
+        return f"{slot[1]}{content(slot[2])}\n{slot[3]}" if is_stored else slot[1] + slot[3]
+
+    return _SLOT.sub(fill, page)
 
 
 def write_docs() -> None:

@@ -13,6 +13,11 @@ def test_the_docs_show_the_stored_results(page: Path) -> None:
     assert publish.filled_in(text, publish.load()) == text
 
 
+def test_a_table_with_no_result_leaves_no_old_figures() -> None:
+    page = "<!-- gone -->\n1.5\n<!-- end -->\n"
+    assert publish.filled_in(page, {}) == "<!-- gone -->\n<!-- end -->\n"
+
+
 def test_a_result_shows_its_spread() -> None:
     assert spread([1.0, 3.0, 2.5], 1) == "2.5 (1.0 to 3.0)"
     assert spread([1.01, 1.02], 1) == "1.0"

@@ -34,7 +34,7 @@ def _over_stock(results: _Results, key: str, steps_counted: str) -> Table:
         for workload, runs in results.items()
     }
     title = f"Step time over the caching allocator's in the same round, {steps_counted}"
-    return Table(title, rows, 3, ["geometric mean"])
+    return Table(title, rows, 3, ["worst", "geometric mean"])
 
 
 def _held(results: _Results) -> Table:
