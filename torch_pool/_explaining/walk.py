@@ -8,6 +8,8 @@ from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, Modu
 from typing import Any
 
 import torch
+from torch._C._autograd import SavedTensor
+from torch.utils.checkpoint import _CheckpointFrame
 
 from torch_pool._explaining.places import Place
 from torch_pool._explaining.roots import Root
@@ -82,6 +84,7 @@ class Walk:
             ((torch.Tensor, torch.UntypedStorage), self._subclass),
             (torch.nn.Module, self._module),
             (torch.optim.Optimizer, self._optimizer),
+            (_CheckpointFrame, self._checkpoint),
             (_CONTAINERS, self._container),
             (FunctionType, self._function),
             (ModuleType, lambda item, place: None),
@@ -146,6 +149,18 @@ class Walk:
             own = replace(place, container="state")
             self._found.optimizers[own] = type(item).__name__
             self._queue.append((list(state.values()), own))
+        self._object(item, place)
+
+    def _checkpoint(self, item: object, place: Place) -> None:
+        """Newer releases of PyTorch wrap its inputs in objects that the collector cannot enter.
+
+        Such a wrapper is opened only here. One in a variable may have outlived its graph.
+        """
+        if id(item) in self._seen:
+            return
+        inputs = attributes_of(item).get("saved_args", ())
+        wrapped: list[Any] = [each for each in inputs if type(each) is SavedTensor]
+        self._queue.extend((each.data, place) for each in wrapped)
         self._object(item, place)
 
     def _function(self, item: FunctionType, place: Place) -> None:
