@@ -1,11 +1,12 @@
 """`make demo`: one model under both allocators or, without a GPU, the shipped traces."""
 
 import statistics
+from functools import partial
 
 from benchmarks.harness import device, workers
 from benchmarks.harness.allocators import CACHING, POOL
 from benchmarks.harness.steps import time_steps
-from benchmarks.programs.workloads import transformer
+from benchmarks.programs.workloads import transformer, transformer_batch
 from benchmarks.trace import alone
 from torch_pool._cli.terminal import print_table
 from torch_pool._core.gpus import missing_cuda
@@ -23,7 +24,9 @@ def main() -> None:
         return
     print(device.describe(), flush=True)
     with workers.start([CACHING, POOL], _ROUNDS) as team:
-        results = team.interleave(time_steps, transformer, _STEPS)
+        # Chosen once, so that every run is the same job even if a neighbour's memory changes.
+        batch = team.call(CACHING, transformer_batch)
+        results = team.interleave(time_steps, partial(transformer, batch=batch), _STEPS)
     rows = []
     for name, runs in results.items():
         live, held, step = (

@@ -157,9 +157,13 @@ def offload_streams(shapes: random.Random) -> Step:
     return step
 
 
-def transformer(shapes: random.Random, batch: int = 0) -> Step:
-    """Needs nothing but PyTorch, and by default sizes its batch to the GPU."""
-    batch = batch or max(1, min(16, torch.cuda.mem_get_info()[0] >> 32))
+def transformer_batch() -> int:
+    """A batch for `transformer` that fits in the memory that is free now."""
+    return max(1, min(16, torch.cuda.mem_get_info()[0] >> 32))
+
+
+def transformer(shapes: random.Random, batch: int) -> Step:
+    """Needs nothing but PyTorch."""
     layer = nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True, norm_first=True)
     encoder = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
     model = nn.Sequential(nn.Embedding(32_000, 768), encoder, nn.Linear(768, 32_000))
