@@ -31,6 +31,7 @@ struct Settings {
   std::optional<Quantity> budget{};
   std::optional<Quantity> headroom = Quantity{};  ///< Empty for a size that suits the device.
   std::optional<Quantity> spill{};
+  std::optional<Quantity> offload{};
 
   // The guard acts on these.
   std::optional<Quantity> reserve{};

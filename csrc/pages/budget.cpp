@@ -19,7 +19,8 @@ void Budget::apply(const Settings& settings) {
   const Bytes usual = std::min(kUsualHeadroom, capacity / kUsualHeadroomsPerDevice);
   limit_ = settings.budget ? settings.budget->of(capacity) : kUnlimited;
   headroom_ = settings.headroom.value_or(Quantity{usual}).of(capacity);
-  spill_limit_ = settings.spill.value_or(Quantity{}).of(capacity);
+  spill_limit_ = std::max(settings.spill.value_or(Quantity{}).of(capacity),
+                          settings.offload.value_or(Quantity{}).of(capacity));
   owed_ = std::min(owed_, headroom_);
   credit_ = 0;
 }

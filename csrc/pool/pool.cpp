@@ -145,7 +145,8 @@ void Pool::configure(const std::function<void(Settings&)>& change, const Caller&
 }
 
 void Pool::apply(const Settings& settings) {
-  if (settings.spill != settings_.spill || settings.virtual_memory != settings_.virtual_memory) {
+  if (settings.spill != settings_.spill || settings.offload != settings_.offload ||
+      settings.virtual_memory != settings_.virtual_memory) {
     spiller_.forget_probe();
   }
   settings_ = settings;

@@ -83,6 +83,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "on_oom": _parse_policy,
     "oom_timeout": parse_duration,
     "spill": _parse_cap,
+    "offload": _parse_cap,
     "pinned": _parse_switch,
     "trace": _parse_trace_file,
     "growth_warning": _parse_switch,
