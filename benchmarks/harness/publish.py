@@ -20,15 +20,17 @@ _COLOURS = ("#999999", "#e69f00", "#cc79a7", "#009e73")
 # The README's rows: a label, the key of a table, a row of it (None for the first) and a format.
 _HEADLINES = [
     ("Memory held over memory used, on seven real traces: mean", "held", "mean", "{:.3f}"),
-    ("The same, worst", "held", "worst", "{:.3f}"),
+    ("The worst trace", "held", "worst", "{:.3f}"),
+    ("The same on ordinary programs: mean", "wide_held", "mean", "{:.3f}"),
+    ("The worst program", "wide_held", "worst", "{:.3f}"),
+    ("Their step time over stock: geometric mean", "wide_time", "geometric mean", "{:.3f}"),
+    ("The worst program", "wide_time", "worst", "{:.3f}"),
+    ("The same, capped at 1.02 times their use", "wide_capped_time", "geometric mean", "{:.3f}"),
+    ("The worst program", "wide_capped_time", "worst", "{:.3f}"),
+    ("A small job's first steps, with no cap", "capped", "No cap", "{:.1f} ms"),
     ("Largest batch that trains in 16 GiB", "batch", None, "{:.0f}"),
     ("One allocation or free, of memory that is at hand", "hit", "median", "{:.0f} ns"),
     ("7 GiB from scattered memory at the limit, GPU busy", "scenarios", None, "{:,.0f} ms"),
-    ("Step time over stock, on seven real jobs: mean", "step_all", "geometric mean", "{:.3f}"),
-    ("The worst of those jobs", "step_all", "worst", "{:.3f}"),
-    ("The same for many ordinary programs: mean", "wide_time", "geometric mean", "{:.3f}"),
-    ("The worst of those programs", "wide_time", "worst", "{:.3f}"),
-    ("A small job's first steps, capped at 1.02 times its use", "capped", None, "{:.1f} ms"),
 ]
 
 
@@ -56,12 +58,11 @@ def filled_in(page: str, tables: dict[str, Table]) -> str:
     def content(key: str) -> str:
         if key == "headline":
             return _headline(tables)
-        if key == "machines":
-            return _machines(tables)
-        return f"{tables[key].title}:\n\n{tables[key].markdown()}"
+        table = tables[key]
+        return f"{table.title}:\n\n{table.markdown()}\n\n*Measured on {table.machine}.*"
 
     def fill(slot: re.Match[str]) -> str:
-        is_stored = slot[2] in (*tables, "headline", "machines")
+        is_stored = slot[2] in (*tables, "headline")
         return f"{slot[1]}{content(slot[2])}\n{slot[3]}" if is_stored else slot[1] + slot[3]
 
     return _SLOT.sub(fill, page)
@@ -72,19 +73,6 @@ def write_docs() -> None:
     for page in PAGES:
         page.write_text(filled_in(page.read_text(), tables))
     _plot(tables, ROOT / "docs/benchmarks.png")
-
-
-def _machines(tables: dict[str, Table]) -> str:
-    """Names the machine of most tables, then the tables that were measured elsewhere."""
-    usual, *others = sorted(
-        {table.machine for table in tables.values()},
-        key=lambda machine: (-sum(table.machine == machine for table in tables.values()), machine),
-    )
-    exceptions = (
-        f"`{'`, `'.join(key for key, table in tables.items() if table.machine == other)}`: {other}."
-        for other in others
-    )
-    return "\n".join([f"Measured on {usual}.", *exceptions])
 
 
 def _headline(tables: dict[str, Table]) -> str:

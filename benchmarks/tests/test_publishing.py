@@ -18,6 +18,15 @@ def test_a_table_with_no_result_leaves_no_old_figures() -> None:
     assert publish.filled_in(page, {}) == "<!-- gone -->\n<!-- end -->\n"
 
 
+def test_each_table_says_what_it_was_measured_on() -> None:
+    rows = {"a": {"x": [1.0]}}
+    tables = {key: Table("", rows, machine=f"the {key} GPU") for key in ("old", "new")}
+    page = publish.filled_in("<!-- old -->\n<!-- end -->\n<!-- new -->\n<!-- end -->\n", tables)
+    old, new, _ = page.split("<!-- end -->")
+    assert "the old GPU" in old
+    assert "the new GPU" in new
+
+
 def test_a_result_shows_its_spread() -> None:
     assert spread([1.0, 3.0, 2.5], 1) == "2.5 (1.0 to 3.0)"
     assert spread([1.01, 1.02], 1) == "1.0"

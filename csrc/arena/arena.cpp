@@ -81,8 +81,13 @@ void Arena::finish_pending(Block& block) {
 Block& Arena::make_free_with_notes(Block& block, const Origin* origin) {
   log(Action::free_completed, block, origin);
   Loan* loan = loan_of(block);
+  const bool is_demoted = block.attachment && find_notes(block)->is_demoted;
   block.attachment.reset();
-  if (loan == nullptr) return make_free(block);
+  if (loan == nullptr) {
+    Block& freed = make_free(block);
+    if (is_demoted) demoted_.withdraw_from(freed);
+    return freed;
+  }
   const Caller caller{stream_of(block), origin};
   log(Action::unmap, {block.address, loan->size}, area_of(block), caller);
   for (const Loan::Extent& extent : loan->extents)

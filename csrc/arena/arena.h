@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "arena/block_notes.h"
+#include "arena/demoted_pages.h"
 #include "arena/loans.h"
 #include "arena/request.h"
 #include "arena/routes.h"
@@ -44,6 +45,7 @@ class Arena {
   [[nodiscard]] Ledger& ledger() const { return ledger_; }
   [[nodiscard]] Spaces& spaces() { return spaces_; }
   [[nodiscard]] Loans& loans() { return loans_; }
+  [[nodiscard]] DemotedPages& demoted() { return demoted_; }
   [[nodiscard]] Routes& routes() { return routes_; }
   [[nodiscard]] const AddressTable<Block>& live() const { return live_; }
 
@@ -149,9 +151,16 @@ class Arena {
   Routes routes_;
   Spaces spaces_;
   Loans loans_;
+  DemotedPages demoted_;
   Bytes plain_held_ = 0;
   Transit transit_;
 };
+
+/// False for a live block that surely has no host pages.
+[[nodiscard]] inline bool may_be_on_host(const Block& block) {
+  return (block.attachment && find_notes(block)->is_demoted) ||
+         area_of(block).space.role == Role::spill;
+}
 
 /// How an error names a region or, with no tag, the whole pool.
 [[nodiscard]] std::string subject_of(Tag tag);

@@ -16,6 +16,7 @@ struct BlockNotes final : Attachment {
   std::shared_ptr<void> stack;
   Loan* loan = nullptr;
   std::uint64_t share = 0;  ///< Tells this allocation from later ones at the same address.
+  bool is_demoted = false;  ///< At some time, if not now. See Note [Demoted pages].
 };
 
 inline const BlockNotes* find_notes(const Block& block) {

@@ -4,7 +4,7 @@ namespace torch_pool {
 
 std::pair<Bytes, Bytes> Observation::take_recent_peak() {
   const Arena::Lock lock = arena_.lock();
-  return {ledger_.take_recent_peak(), ledger_.live()};
+  return {ledger_.take_recent_peak(Ledger::Reader::scopes), ledger_.live()};
 }
 
 void Observation::reset_peaks() {

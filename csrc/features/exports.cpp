@@ -23,7 +23,8 @@ std::optional<Share> Exports::share(Address address) {
         " `with torch_pool.plain_memory():`");
   } else if (std::ranges::count(pages_.table.homes_in(share.memory), Place::host, &Home::place) >
              0) {
-    throw Error("cannot share a tensor that has spilled; call torch_pool.unspill() first");
+    throw Error(
+        "cannot share a tensor that has spilled or is offloaded; call torch_pool.unspill() first");
   }
   BlockNotes& notes = notes_of(*block);
   if (notes.share == 0) notes.share = ++shares_;

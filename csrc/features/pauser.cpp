@@ -2,44 +2,26 @@
 
 #include <ranges>
 
+#include "base/on_exit.h"
+
 namespace torch_pool {
 namespace {
 
-/// The device pages of a space, by address.
-Stash::Pages device_pages_of(const Space& space, const PageTable& table) {
-  Stash::Pages pages;
-  for (const Area* area : space.areas(Backing::paged)) {
-    for (const Range& stretch : area->backed_stretches()) {
-      for (const auto& [home, place] : table.homes_in(stretch)) {
-        if (place == Place::device) pages.emplace(home.start, Stash::Page{home.size, area});
-      }
+/// The bytes that matter, by address. In a graph's pool that is all of them:
+/// replays write their outputs into blocks that count as free.
+std::vector<Range> contents_of(const Area& area) {
+  std::vector<Range> contents;
+  area.for_each_block([&](const Block& block) {
+    if (block.state == BlockState::live || (area.space.is_retained() && block.is_backed())) {
+      append_joined(contents, block.range());
     }
-  }
-  return pages;
+  });
+  return contents;
 }
 
-/// The bytes in `pages` that matter, by address. In a graph's pool that is all of them: replays
-/// write their outputs into blocks that count as free.
-std::vector<Range> contents_of(const Space& space, const Stash::Pages& pages) {
-  std::vector<Range> blocks;
-  for (const Area* area : space.areas(Backing::paged)) {
-    area->for_each_block([&](const Block& block) {
-      if (block.state == BlockState::live || (space.is_retained() && block.is_backed())) {
-        blocks.push_back(block.range());
-      }
-    });
-  }
-  std::ranges::sort(blocks, {}, &Range::start);
-  std::vector<Range> contents;
-  for (const Range& block : blocks) {
-    auto page = pages.upper_bound(block.start);
-    if (page != pages.begin()) --page;
-    for (; page != pages.end() && page->first < block.end(); ++page) {
-      const Range home{page->first, page->second.size};
-      if (home.overlaps(block)) append_joined(contents, block.within(home));
-    }
-  }
-  return contents;
+bool overlaps_any(Range range, const std::vector<Range>& sorted) {
+  const auto next = std::ranges::upper_bound(sorted, range.start, {}, &Range::end);
+  return next != sorted.end() && next->overlaps(range);
 }
 
 /// Pages of one size in a row make one slot, which idle pages of any size may fill.
@@ -68,7 +50,16 @@ PauseReport Pauser::pause(Tag tag, Contents contents, const Caller& caller) {
   });
   // Other threads may have queued work until the spaces were taken from them.
   migrations_.wait_for_device(caller.stream, "pause");
-  for (Leaving& leaving : start_saving(turn, contents)) give_up_pages(leaving);
+  std::size_t with_contents = 0;
+  std::vector<Departure> departures = departures_of(turn, contents, with_contents);
+  const OnExit put_back([&] {
+    for (Departure& each : departures) shelf_.put(std::move(each.host_pages));
+  });
+  find_host_memory(std::span(departures).first(with_contents));
+  // Once its copies are queued, a pause cannot fail.
+  mover_.demote(
+      turn, departures,
+      {.adopt = std::bind_front(&Pauser::give_up_pages, this), .may_leave_unmapped = true});
 
   PauseReport report;
   Arena::Lock lock = arena_.lock();
@@ -103,71 +94,65 @@ void Pauser::refuse_shared_blocks(Tag tag, const std::vector<Space*>& spaces) co
   });
 }
 
-/// Queues every copy to the host. This is the last step of a pause that can fail.
-std::vector<Pauser::Leaving> Pauser::start_saving(const Migrations::Turn& turn, Contents contents) {
-  std::vector<Leaving> all;
-  std::vector<std::vector<Range>> wanted;
-  Arena::Lock lock = arena_.lock();
+std::vector<Departure> Pauser::departures_of(const Migrations::Turn& turn, Contents contents,
+                                             std::size_t& with_contents) {
+  std::vector<Departure> full;
+  std::vector<Departure> empty;
+  const Arena::Lock lock = arena_.lock();
   for (Space* space : turn.spaces()) {
     if (space->is_main()) arena_.loans().settle_all(pages_.table);
-    const Leaving& leaving =
-        all.emplace_back(Leaving{space, device_pages_of(*space, pages_.table)});
-    wanted.push_back(contents == Contents::keep ? contents_of(*space, leaving.pages)
-                                                : std::vector<Range>{});
-  }
-  lock.unlock();
-  std::vector<std::vector<Saved>> saved = buffers_.assign(wanted);
-  try {
-    for (std::size_t at = 0; at < all.size(); ++at) {
-      all[at].saved = std::move(saved[at]);
-      all[at].progress = queue_copies(all[at].saved, turn.stream());
+    for (Area* area : space->areas(Backing::paged)) {
+      const auto kept = contents == Contents::keep ? contents_of(*area) : std::vector<Range>{};
+      for (const Range& stretch : area->backed_stretches()) {
+        for (const auto& [home, place] : pages_.table.homes_in(stretch)) {
+          if (place == Place::host) continue;
+          add_to_departures(overlaps_any(home, kept) ? full : empty, *area, home, {});
+        }
+      }
     }
-  } catch (const DriverError&) {
-    turn.wait_for_copies();
-    throw;
   }
-  return all;
+  with_contents = full.size();
+  std::ranges::move(empty, std::back_inserter(full));
+  return full;
 }
 
-std::vector<Pauser::CopiedUpTo> Pauser::queue_copies(const std::vector<Saved>& saved,
-                                                     Stream stream) {
-  std::vector<CopiedUpTo> progress{
-      {saved.empty() ? Address{kUnlimited} : saved[0].range.start, nullptr}};
-  for (auto part = saved.begin(); part != saved.end(); ++part) {
-    driver_.copy(stream, part->copy, part->range);
-    const auto next = std::next(part);
-    if (next != saved.end() && next->buffer == part->buffer) continue;
-    progress.push_back({next != saved.end() ? next->range.start : Address{kUnlimited},
-                        std::make_shared<Event>(driver_, driver_.record_event(stream))});
+/// Host pages for all of them or, where the driver makes none, pinned memory.
+void Pauser::find_host_memory(std::span<Departure> departures) {
+  Bytes size = 0;
+  for (const Departure& each : departures) size += each.range.size;
+  const auto take_pages = [&] {
+    return surplus(size, shelf_.size()) <= pages_.driver.host_memory().spare() &&
+           std::ranges::all_of(
+               departures, [&](Departure& each) { return each.take_pages(shelf_, kUnlimited); });
+  };
+  bool has_pages = size == 0;
+  pages_.driver.attempt([&] { has_pages = has_pages || take_pages(); });
+  if (has_pages) return;
+  std::vector<std::vector<Range>> wanted;
+  for (Departure& each : departures) {
+    shelf_.put(std::exchange(each.host_pages, {}));
+    wanted.push_back({each.range});
   }
-  return progress;
+  shelf_.release();
+  std::vector<std::vector<HostCopy>> copies = buffers_.assign(wanted);
+  for (std::size_t at = 0; at < copies.size(); ++at) departures[at].copies = std::move(copies[at]);
 }
 
-/// Releases each page as soon as its bytes have been copied.
-void Pauser::give_up_pages(Leaving& leaving) {
-  Arena::Lock lock = arena_.lock();
-  Stash& stash = stashes_[leaving.space];
-  stash.saved = std::move(leaving.saved);
-  lock.unlock();
-  auto next = leaving.pages.begin();
-  for (const CopiedUpTo& copied : leaving.progress) {
-    if (copied.event) driver_.insist([&] { copied.event->host_wait(); });
-    PageSupply::Batch batch;
-    lock.lock();
-    for (; next != leaving.pages.end() && next->first + next->second.size <= copied.address;
-         ++next) {
-      const auto& [size, area] = next->second;
-      pages_.supply.retire(pages_.table.take({next->first, size}), batch);
-      stash.pages.insert(*next);
-      stash.size += size;
-      pages_.budget.lend(leaving.space, size);
-      pages_.budget.note_release(size);
-      arena_.ledger().count_released(area->space.id, area->size_class, size, Place::device);
-      arena_.ledger().stats().paused_bytes.add(size);
-    }
-    lock.unlock();
-    pages_.supply.release(std::move(batch));
+void Pauser::give_up_pages(Departure& departure, PageSupply::Batch& batch) {
+  const Area& area = *departure.area;
+  const Bytes size = departure.range.size;
+  Stash& stash = stashes_[&area.space];
+  for (const Home& home : pages_.table.homes_in(departure.range)) {
+    stash.pages.emplace(home.range.start, Stash::Page{home.range.size, &area});
   }
+  stash.size += size;
+  std::ranges::move(departure.copies, std::back_inserter(stash.copies));
+  std::ranges::move(std::exchange(departure.host_pages, {}), std::back_inserter(stash.host_pages));
+  pages_.supply.retire(pages_.table.take(departure.range), batch);
+  pages_.budget.lend(&area.space, size);
+  pages_.budget.note_release(size);
+  arena_.ledger().count_released(area.space.id, area.size_class, size, Place::device);
+  arena_.ledger().stats().paused_bytes.add(size);
 }
 
 /// Pages that hold nothing need not come back, unless a graph or a reservation counts on them.
@@ -258,6 +243,11 @@ std::vector<Slot> Pauser::with_large_pages(const std::vector<Slot>& slots,
 
 /// Puts pages and contents under all of the spaces or, if it returns false or throws, under none.
 bool Pauser::bring_back(Migrations::Turn& turn, Miss& miss, std::span<const Slot> slots) {
+  std::vector<HostCopy> copies;
+  for (const Space* space : turn.spaces()) {
+    std::ranges::copy(stashes_.at(space).copies, std::back_inserter(copies));
+  }
+  std::ranges::sort(copies, {}, [](const HostCopy& copy) { return copy.range.start; });
   const Grower::Steps steps{
       .decide =
           [&] {
@@ -267,32 +257,15 @@ bool Pauser::bring_back(Migrations::Turn& turn, Miss& miss, std::span<const Slot
             return planner_.for_slots(miss, slots, reserved);
           },
       .finish = [&](Block* /*none*/, Address /*none*/) { close_stashes(turn); },
-      .fill =
-          [&](Range range) {
-            for (const Space* space : turn.spaces()) {
-              stashes_.at(space).copy_back(driver_, turn.stream(), range);
-            }
-          },
-      .wait_for_copies = [&] { turn.wait_for_copies(); },
   };
-  // A paused block must not lead to pages that have gone back to their other homes.
-  const auto unmap_slots = [&] {
-    for (const Slot& slot : slots) driver_.insist([&] { pages_.mapper.unmap(slot.range); });
-  };
-  try {
-    if (grower_.grow(miss, steps)) return true;
-  } catch (const DriverError&) {
-    unmap_slots();
-    throw;
-  }
-  unmap_slots();
-  return false;
+  return mover_.promote(turn, miss, slots, copies, steps);
 }
 
 void Pauser::close_stashes(Migrations::Turn& turn) {
   Ledger& ledger = arena_.ledger();
   for (const Space* space : turn.spaces()) {
-    const Stash stash = std::move(stashes_.extract(space).mapped());
+    Stash stash = std::move(stashes_.extract(space).mapped());
+    shelf_.put(std::move(stash.host_pages));
     for (const auto& [start, page] : stash.pages) {
       ledger.count_gained(space->id, page.area->size_class, page.size, Place::device);
     }
@@ -305,7 +278,13 @@ void Pauser::close_stashes(Migrations::Turn& turn) {
 
 void Pauser::release_buffers() {
   const Migrations::Turn turn(migrations_, [] { return std::vector<Space*>{}; });
+  shelf_.release();
   buffers_.release_unused();
+}
+
+void Pauser::release_everything() {
+  for (auto& [space, stash] : stashes_) shelf_.put(std::move(stash.host_pages));
+  shelf_.release();
 }
 
 const Stash::Pages& Pauser::absent_pages(const Space& space) const {

@@ -4,9 +4,7 @@
 #include <set>
 
 #include "driver/driver.h"
-#include "features/migration.h"
-#include "features/stash.h"
-#include "growth/grower.h"
+#include "features/mover.h"
 
 namespace torch_pool {
 
@@ -20,7 +18,9 @@ struct PauseReport {
 /// Gives a space's pages back to the device while its blocks keep their addresses, and brings them
 /// back. Safe from any thread, without the pool's lock.
 ///
-/// The copies take about as long as the calls that map and release, so the two overlap.
+/// Contents that are kept go into host pages under the same addresses, where they can still be
+/// used. Those pages are in the stash and not in the page table, so no limit of the pool counts
+/// them.
 class Pauser {
  public:
   struct Attempt {
@@ -29,7 +29,7 @@ class Pauser {
   };
 
   Pauser(Arena& arena, PageStore& pages, std::shared_ptr<Driver> driver, Planner& planner,
-         Grower& grower, Reclaimer& reclaimer, Migrations& migrations)
+         Grower& grower, Reclaimer& reclaimer, Migrations& migrations, Mover& mover)
       : arena_(arena),
         pages_(pages),
         driver_(*driver),
@@ -37,7 +37,10 @@ class Pauser {
         grower_(grower),
         reclaimer_(reclaimer),
         migrations_(migrations),
+        mover_(mover),
         buffers_(std::move(driver)) {}
+  Pauser(const Pauser&) = delete;
+  Pauser& operator=(const Pauser&) = delete;
 
   /// Of a region or, with no tag, of everything. Throws `PauseError`, or `Exhausted` if the host
   /// cannot keep the contents.
@@ -45,31 +48,21 @@ class Pauser {
   /// With idle pages and new ones. If they are too few, it stays paused. Throws `PauseError`.
   [[nodiscard]] Attempt try_resume(Tag tag, const Caller& caller);
   void release_buffers();
+  /// Paused or not. Nothing else may use the pool any more.
+  void release_everything();
 
-  [[nodiscard]] Bytes buffer_bytes() const { return buffers_.size(); }
+  [[nodiscard]] Bytes buffer_bytes() const { return kept_ + buffers_.size(); }
   /// The pages that `space` has given up. Needs the lock.
   [[nodiscard]] const Stash::Pages& absent_pages(const Space& space) const;
 
  private:
-  /// Once the event has passed, all that a pause saves from below the address is on the host.
-  struct CopiedUpTo {
-    Address address{};
-    std::shared_ptr<Event> event;
-  };
-  /// One space on its way out.
-  struct Leaving {
-    Space* space = nullptr;
-    Stash::Pages pages;
-    std::vector<Saved> saved{};
-    std::vector<CopiedUpTo> progress{};
-  };
-
   [[nodiscard]] std::vector<Space*> spaces_of(Tag tag, Presence presence);
   void refuse_shared_blocks(Tag tag, const std::vector<Space*>& spaces) const;
-  [[nodiscard]] std::vector<Leaving> start_saving(const Migrations::Turn& turn, Contents contents);
-  [[nodiscard]] std::vector<CopiedUpTo> queue_copies(const std::vector<Saved>& saved,
-                                                     Stream stream);
-  void give_up_pages(Leaving& leaving);
+  /// Those whose contents matter come first, and are counted in `with_contents`.
+  [[nodiscard]] std::vector<Departure> departures_of(const Migrations::Turn& turn,
+                                                     Contents contents, std::size_t& with_contents);
+  void find_host_memory(std::span<Departure> departures);
+  void give_up_pages(Departure& departure, PageSupply::Batch& batch);
   void forget_idle_pages(Space& space, const Caller& caller);
   [[nodiscard]] bool bring_back(Migrations::Turn& turn, Miss& miss, std::span<const Slot> slots);
   [[nodiscard]] std::vector<Slot> with_large_pages(const std::vector<Slot>& slots,
@@ -83,6 +76,9 @@ class Pauser {
   Grower& grower_;
   Reclaimer& reclaimer_;
   Migrations& migrations_;
+  Mover& mover_;
+  std::atomic<Bytes> kept_{0};
+  HostShelf shelf_{pages_.supply, pages_.mapper, pages_.driver.traits().granularity, kept_};
   StashBuffers buffers_;
   /// Changed only by the thread whose turn it is, and only under the lock.
   std::map<const Space*, Stash> stashes_;

@@ -6,32 +6,6 @@ namespace {
 /// Host pages are slow to make, so those that are idle wait this long for the spike to go on.
 constexpr std::chrono::milliseconds kSpikeIsOver{250};
 
-/// Addresses outside every heap, for as long as it lives.
-class Scratch {
- public:
-  Scratch(PageStore& pages, Bytes size)
-      : pages_(pages), start_(pages.driver.reserve_addresses(size)), size_(size) {}
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() {
-    if (!start_) return;
-    const Range range{*start_, size_};
-    const auto give_back = [&] {
-      pages_.mapper.unmap(range);
-      pages_.driver.free_addresses(range);
-    };
-    pages_.driver.attempt([&] { pages_.driver.insist(give_back); });
-  }
-
-  /// Empty if the process has too few addresses left.
-  [[nodiscard]] std::optional<Address> start() const { return start_; }
-
- private:
-  PageStore& pages_;
-  std::optional<Address> start_;
-  Bytes size_;
-};
-
 }  // namespace
 
 void Spiller::probe() {
@@ -52,7 +26,12 @@ void Spiller::probe() {
         "). A request that does not fit will raise the usual error.");
 }
 
-void Spiller::forget_probe() {
+void Spiller::apply(const Settings& before, const Settings& after) {
+  warns_ = !after.offload;  // Offloading brings the memory back itself, and has its own warning.
+  if (after.spill == before.spill && after.offload == before.offload &&
+      after.virtual_memory == before.virtual_memory) {
+    return;
+  }
   host_pages_ = HostPages::unknown;
   pages_.budget.set_spilling(false);
 }
@@ -101,7 +80,7 @@ void Spiller::announce(Address block) {
   Arena::Lock lock = arena_.lock();
   sample();
   const Bytes spilled = arena_.ledger().stats().spilled_bytes.current;
-  if (spilled == 0 || std::exchange(announced_, true)) return;
+  if (spilled == 0 || !warns_ || std::exchange(announced_, true)) return;
   const Bytes limit = pages_.budget.spill_limit();
   lock.unlock();
   try {
@@ -118,8 +97,9 @@ void Spiller::announce(Address block) {
 }
 
 void Spiller::sample() {
-  Bytes in_use = arena_.ledger().on_host();
+  Bytes in_use = spilled_pages();
   for (const Area* area : arena_.spaces().spill().areas()) {
+    if (in_use == 0) break;
     for (const Block* block : area->free_blocks(pages_.driver.traits().granularity)) {
       for (const auto& [home, place] : pages_.table.homes_in(block->range())) {
         in_use -= place == Place::host ? home.size : 0;
@@ -131,7 +111,7 @@ void Spiller::sample() {
 
 bool Spiller::tidy() {
   Arena::Lock lock = arena_.lock();
-  if (arena_.ledger().on_host() == 0) return false;
+  if (spilled_pages() == 0) return false;
   if (std::chrono::steady_clock::now() < last_spill_ + kSpikeIsOver || order_.captures.any())
     return true;
   lock.unlock();
@@ -140,85 +120,6 @@ bool Spiller::tidy() {
     reclaimer_.collect_pending();
     reclaimer_.release_idle_host_pages({});
   }) && !order_.timeline.outstanding().empty();
-}
-
-Bytes Spiller::unspill(const Caller& caller) {
-  if (const Arena::Lock lock = arena_.lock(); arena_.ledger().on_host() == 0) return 0;
-  migrations_.wait_for_device(caller.stream, "unspill");
-  reclaimer_.release_idle_host_pages(caller);
-  const Bytes device_free = pages_.driver.free_memory();
-  Arena::Lock lock = arena_.lock();
-  const bool is_short = arena_.ledger().on_host() > pages_.budget.room_at_limit(device_free);
-  lock.unlock();
-  // The idle pages may be too large to take the place of the host's.
-  if (is_short) reclaimer_.release_idle_pages(caller);
-
-  Space& space = arena_.spaces().spill();
-  const Migrations::Turn turn(migrations_, [&] {
-    if (!space.is_present()) throw PauseError("cannot unspill while the pool is paused");
-    return std::vector{&space};
-  });
-  migrations_.wait_for_device(caller.stream, "unspill");
-  const std::vector<std::pair<Area*, Range>> homes = host_pages();
-  Bytes largest = pages_.driver.traits().granularity;
-  for (const auto& [area, home] : homes) largest = std::max(largest, home.size);
-  const Scratch scratch(pages_, largest);
-  const std::optional<Address> start = scratch.start();
-  if (!start) return 0;
-  Bytes moved = 0;
-  for (const auto& [area, home] : homes) {
-    const Miss miss{space.shared_from_this(), area, home.size, {Stream{}, caller.origin}, true};
-    if (promote(turn, miss, home, *start)) moved += home.size;
-  }
-  return moved;
-}
-
-std::vector<std::pair<Area*, Range>> Spiller::host_pages() const {
-  const Arena::Lock lock = arena_.lock();
-  std::vector<std::pair<Area*, Range>> found;
-  for (Area* area : arena_.spaces().spill().areas()) {
-    for (const Range& stretch : area->backed_stretches()) {
-      for (const auto& [home, place] : pages_.table.homes_in(stretch)) {
-        if (place == Place::host) found.emplace_back(area, home);
-      }
-    }
-  }
-  return found;
-}
-
-/// Maps a host page at `scratch` too, puts device pages under its home, and copies into them.
-bool Spiller::promote(const Migrations::Turn& turn, Miss miss, Range home, Address scratch) {
-  Arena::Lock lock = arena_.lock();
-  Page& page = pages_.table.page_at(home.start);
-  lock.unlock();
-  const auto put_back = [&] {
-    if (pages_.mapper.page_at(home.start) != &page)
-      pages_.driver.insist([&] { pages_.mapper.map(home.start, page); });
-  };
-  pages_.mapper.map(scratch, page);
-  const std::array slots{Slot{home, home.size}};
-  const Grower::Steps steps{
-      .decide = [&] { return planner_.for_slots(miss, slots, 0); },
-      .finish =
-          [&](Block* /*none*/, Address /*none*/) {
-            arena_.add_held(*miss.area, home.size);
-            arena_.remove_held(*miss.area, home.size, Place::host);
-          },
-      .fill =
-          [&](Range part) {
-            order_.driver.copy(turn.stream(), part.start,
-                               {scratch + (part.start - home.start), part.size});
-          },
-      .wait_for_copies = [&] { turn.wait_for_copies(); },
-  };
-  try {
-    if (grower_.grow(miss, steps)) return true;
-  } catch (const DriverError&) {
-    put_back();
-    throw;
-  }
-  put_back();
-  return false;
 }
 
 }  // namespace torch_pool

@@ -9,31 +9,31 @@ bool is_unused(const std::shared_ptr<PinnedBuffer>& buffer) { return buffer.use_
 
 }  // namespace
 
-void Stash::copy_back(StreamCalls& driver, Stream stream, Range range) const {
-  const auto end_of = [](const Saved& each) { return each.range.end(); };
-  for (auto at = std::ranges::upper_bound(saved, range.start, {}, end_of);
-       at != saved.end() && at->range.start < range.end(); ++at) {
+void copy_back(StreamCalls& driver, Stream stream, std::span<const HostCopy> copies, Range range) {
+  const auto end_of = [](const HostCopy& each) { return each.range.end(); };
+  for (auto at = std::ranges::upper_bound(copies, range.start, {}, end_of);
+       at != copies.end() && at->range.start < range.end(); ++at) {
     const Range part = at->range.within(range);
-    driver.copy(stream, part.start, {at->copy + (part.start - at->range.start), part.size});
+    driver.copy(stream, part.start, {at->start + (part.start - at->range.start), part.size});
   }
 }
 
-std::vector<std::vector<Saved>> StashBuffers::assign(std::span<const std::vector<Range>> lists) {
+std::vector<std::vector<HostCopy>> StashBuffers::assign(std::span<const std::vector<Range>> lists) {
   Bytes total = 0;
   for (const std::vector<Range>& list : lists) {
     for (const Range& range : list) total += range.size;
   }
   const std::vector<std::shared_ptr<PinnedBuffer>> buffers = unused_buffers_for(total);
-  std::vector<std::vector<Saved>> assigned;
+  std::vector<std::vector<HostCopy>> assigned;
   Bytes filled = 0;
   for (const std::vector<Range>& list : lists) {
-    std::vector<Saved>& saved = assigned.emplace_back();
+    std::vector<HostCopy>& saved = assigned.emplace_back();
     for (Range rest : list) {
       while (rest.size > 0) {
         const std::shared_ptr<PinnedBuffer>& buffer = buffers[filled / kBufferSize];
         const Bytes offset = filled % kBufferSize;
         const Bytes size = std::min(rest.size, kBufferSize - offset);
-        saved.push_back({{rest.start, size}, buffer->range().start + offset, buffer});
+        saved.push_back({{rest.start, size}, buffer->range().start + offset, nullptr, buffer});
         rest = {rest.start + size, rest.size - size};
         filled += size;
       }

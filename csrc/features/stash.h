@@ -8,17 +8,22 @@
 
 #include "driver/pinned_buffer.h"
 #include "driver/stream_calls.h"
+#include "pages/host_shelf.h"
 
 namespace torch_pool {
 
 struct Area;
 
-/// Bytes of a paused space, and where on the host they are kept.
-struct Saved {
+/// Bytes of a block, and where on the host a copy of them is.
+struct HostCopy {
   Range range;
-  Address copy{};
-  std::shared_ptr<PinnedBuffer> buffer;
+  Address start{};
+  Page* page = nullptr;  ///< The host page that it fills, which can be mapped at `range`.
+  std::shared_ptr<PinnedBuffer> buffer{};  ///< Or else the pinned memory that it lies in.
 };
+
+/// Queues a copy back of whatever `copies`, which are by address, hold of `range`.
+void copy_back(StreamCalls& driver, Stream stream, std::span<const HostCopy> copies, Range range);
 
 /// What a paused space needs in order to resume. Its heap still counts these pages as backed.
 struct Stash {
@@ -29,16 +34,14 @@ struct Stash {
 
   using Pages = std::map<Address, Page>;
 
-  Pages pages;               ///< Those that went back to the device.
-  Bytes size = 0;            ///< Of those pages.
-  std::vector<Saved> saved;  ///< By address.
-
-  /// Queues a copy back of whatever was saved from `range`.
-  void copy_back(StreamCalls& driver, Stream stream, Range range) const;
+  Pages pages;     ///< Those that went back to the device.
+  Bytes size = 0;  ///< Of those pages.
+  std::vector<HostCopy> copies;
+  HostPages host_pages;
 };
 
-/// The pinned memory that pauses copy into. It is kept between them, because pinning is far slower
-/// than copying. Not thread-safe.
+/// The pinned memory that pauses copy into where there are no host pages. It is kept between them,
+/// because pinning is far slower than copying. Not thread-safe.
 class StashBuffers {
  public:
   static constexpr Bytes kBufferSize = 64 * kMiB;
@@ -46,7 +49,8 @@ class StashBuffers {
   explicit StashBuffers(std::shared_ptr<PinCalls> driver) : driver_(std::move(driver)) {}
 
   /// Finds room for each list of ranges. Throws `Exhausted` if the host has too little.
-  [[nodiscard]] std::vector<std::vector<Saved>> assign(std::span<const std::vector<Range>> lists);
+  [[nodiscard]] std::vector<std::vector<HostCopy>> assign(
+      std::span<const std::vector<Range>> lists);
   /// Unpins the buffers that hold nothing.
   void release_unused();
   /// Safe from any thread.

@@ -138,6 +138,7 @@ Epoch Grower::commit(Transaction& transaction, const Miss& miss, const Steps& st
     return 0;
   }
   pages_.budget.note_growth(plan.created, device_free);
+  if (steps.vacate) steps.vacate();
   const auto [on_device, on_host, epoch] =
       transaction.commit(plan.first != nullptr ? miss.area : nullptr, miss.caller.origin);
   if (plan.first == nullptr) {

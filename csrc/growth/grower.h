@@ -23,6 +23,8 @@ class Grower {
     std::function<void(Range)> fill{};
     /// Without the lock: waits for those copies, before their pages are kept or given back.
     std::function<void()> wait_for_copies{};
+    /// Under the lock, once nothing can fail: takes the pages that the new ones replace.
+    std::function<void()> vacate{};
   };
 
   Grower(Arena& arena, PageStore& pages, StreamOrder& order, SegmentCalls& segments,

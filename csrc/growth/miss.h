@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 
 #include "arena/loans.h"
 #include "arena/request.h"
@@ -21,6 +22,8 @@ struct Miss {
   std::optional<Bytes> device_free{};  ///< What the device reported during this attempt.
   Point point{};
   bool may_borrow = true;
+  /// Spaces that are changing, but that this thread has to itself with their pages in place.
+  std::span<Space* const> own_spaces{};
   Bytes proven_free = 0;  ///< What the device gave when asked, whatever it reports.
 };
 

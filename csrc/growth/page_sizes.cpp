@@ -88,6 +88,10 @@ Bytes PageSizes::for_resumed(Bytes block) const {
   return chosen_ ? 0 : large_page(block / kPagesPerRequest);
 }
 
+Bytes PageSizes::for_promoted(Bytes size) const {
+  return std::min(size, for_request(size * kPagesPerRequest));
+}
+
 void PageSizes::note_trim(Bytes released) {
   if (released == 0) return;  // Jobs often empty the cache twice in a row.
   const double work = work_done(stats_);

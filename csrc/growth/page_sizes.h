@@ -35,6 +35,8 @@ class PageSizes {
   [[nodiscard]] Bytes regrowth() const { return regrowth_; }
   /// For the inside of a live block that is resumed. Zero if its pages should be as they were.
   [[nodiscard]] Bytes for_resumed(Bytes block) const;
+  /// For device pages that replace a host page of `size`.
+  [[nodiscard]] Bytes for_promoted(Bytes size) const;
 
   /// The cache was emptied, which gave back `released` bytes.
   void note_trim(Bytes released);

@@ -294,9 +294,8 @@ std::vector<Block*> Planner::donors_for(const Miss& miss) const {
   if (!miss.may_move && !miss.at_limit) return {};
   const Reach reach = reach_of(miss);
   std::vector<Area*> areas = arena_.spaces().giving_areas(Backing::paged);
-  // The thread that unspills has that space to itself, with its pages still in place.
-  if (miss.space->role == Role::spill && !miss.space->is_present()) {
-    std::ranges::copy(miss.space->areas(Backing::paged), std::back_inserter(areas));
+  for (const Space* space : miss.own_spaces) {
+    std::ranges::copy(space->areas(Backing::paged), std::back_inserter(areas));
   }
   std::vector<Block*> donors;
   for (const Area* area : areas) {

@@ -255,11 +255,11 @@ void Reclaimer::shrink_to_limit(const Caller& caller) {
   release_idle(caller);
 }
 
-void Reclaimer::release_everything() {
+bool Reclaimer::release_everything() {
   PageCalls& driver = pages_.driver;
   bool idle = arena_.ledger().held() == 0 && pages_.budget.addresses() == 0;
   driver.attempt([&] { idle = idle || order_.timeline.synchronize(); });
-  if (!idle) return;  // A leak is better than an unmap under running kernels.
+  if (!idle) return false;  // A leak is better than an unmap under running kernels.
   PageSupply::Batch batch;
   for (const Space& space : arena_.spaces().all()) {
     for (const Area* area : space.areas()) {
@@ -280,6 +280,7 @@ void Reclaimer::release_everything() {
     }
   }
   pages_.supply.release(std::move(batch));
+  return true;
 }
 
 }  // namespace torch_pool

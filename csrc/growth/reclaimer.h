@@ -39,8 +39,8 @@ class Reclaimer {
   void drop_empty_pools();
   /// A hit never looks at the budget, so idle memory beyond it has to go.
   void shrink_to_limit(const Caller& caller);
-  /// Live or not. Nothing else may use the pool any more.
-  void release_everything();
+  /// Live or not. Nothing else may use the pool any more. False if the device has failed.
+  bool release_everything();
 
  private:
   struct Segment;

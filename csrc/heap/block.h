@@ -71,4 +71,16 @@ inline Range backed_stretch_around(const Block& block) {
   return {first->address, last->end() - first->address};
 }
 
+/// The blocks that overlap `range`, by address. `near` is any block of the same range of a heap.
+inline std::vector<Block*> blocks_over(Range range, Block& near) {
+  Block* block = &near;
+  while (block->address > range.start) block = block->before;
+  while (block->end() <= range.start) block = block->after;
+  std::vector<Block*> blocks;
+  for (; block != nullptr && block->address < range.end(); block = block->after) {
+    blocks.push_back(block);
+  }
+  return blocks;
+}
+
 }  // namespace torch_pool

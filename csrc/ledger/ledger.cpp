@@ -39,6 +39,12 @@ void Ledger::record(Record record) {
   for (const History::Tracker& tracker : history_.trackers()) shield([&] { tracker(record); });
 }
 
+Bytes Ledger::take_recent_peak(Reader reader) {
+  for (Bytes& peak : unread_peaks_) peak = std::max(peak, recent_peak_);
+  recent_peak_ = live();
+  return std::exchange(unread_peaks_.at(static_cast<std::size_t>(reader)), 0);
+}
+
 void Ledger::watch(Watcher watcher) {
   watcher_ = std::move(watcher);
   band_ = {};

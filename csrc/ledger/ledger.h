@@ -92,8 +92,9 @@ class Ledger {
   /// Calls `watcher` at once too. An empty one stops the calls.
   void watch(Watcher watcher);
 
-  /// The most bytes that were live since the last call.
-  [[nodiscard]] Bytes take_recent_peak() { return std::exchange(recent_peak_, live()); }
+  enum class Reader : std::uint8_t { scopes, offloading };
+  /// The most bytes that were live since that reader's last call.
+  [[nodiscard]] Bytes take_recent_peak(Reader reader);
   /// What the first observer that threw had to say. It is returned once.
   [[nodiscard]] std::optional<std::string> take_complaint() {
     return std::exchange(complaint_, std::nullopt);
@@ -112,6 +113,7 @@ class Ledger {
   Watcher watcher_;
   std::optional<std::string> complaint_;
   bool has_complained_ = false;
+  std::array<Bytes, 2> unread_peaks_{};
 };
 
 }  // namespace torch_pool

@@ -42,7 +42,8 @@ Bytes Budget::room_under_limit() const {
 }
 
 Bytes Budget::room_on_host() const {
-  return surplus(spill_limit_, stats_.host_page_bytes.current + host_.coming + host_.leaving);
+  return surplus(spill_limit_,
+                 stats_.host_page_bytes.current + host_.coming + host_.leaving + kept_on_host_);
 }
 
 Bytes Budget::room_at_limit(Bytes device_free) const {

@@ -60,6 +60,8 @@ class Budget {
   /// For memory that the pool no longer counts as held, and has yet to give back. Safe from any
   /// thread.
   [[nodiscard]] Grant leaving(Bytes size, Place place = Place::device);
+  /// Host pages that are kept outside the page table. Safe from any thread.
+  [[nodiscard]] std::atomic<Bytes>& kept_on_host() { return kept_on_host_; }
   [[nodiscard]] Bytes leaving_bytes() const { return device_.leaving; }
 
   // The bytes that may be created.
@@ -121,6 +123,7 @@ class Budget {
   Bytes addresses_ = 0;
   InTransit device_;
   InTransit host_;
+  std::atomic<Bytes> kept_on_host_{0};
 };
 
 }  // namespace torch_pool

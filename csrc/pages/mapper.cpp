@@ -25,6 +25,32 @@ void Mapper::unmap(Range range) {
 void Mapper::unmap_everywhere(Page& page) {
   const std::scoped_lock lock(mutex_);
   while (!page.mappings.empty()) unmap_one(page.mappings.back(), page);
+  if (page.window == Address{}) return;
+  driver_.free_addresses({page.window, page.size});
+  page.window = {};
+}
+
+bool Mapper::open_window(Page& page) {
+  if (page.window != Address{}) return true;
+  const std::optional<Address> start = driver_.reserve_addresses(page.size);
+  if (!start) return false;
+  try {
+    map(*start, page);
+  } catch (const DriverError&) {
+    free_addresses({*start, page.size});
+    throw;
+  }
+  page.window = *start;
+  return true;
+}
+
+void Mapper::free_addresses(Range range) {
+  driver_.attempt([&] {
+    driver_.insist([&] {
+      unmap(range);
+      driver_.free_addresses(range);
+    });
+  });
 }
 
 void Mapper::add_peer(int device) {
@@ -77,7 +103,7 @@ void Mapper::map_one(Address start, Page& page) {
   mappings_.emplace(start, &page);
   page.mappings.push_back(start);
   page.was_unmapped = false;
-  mapped_bytes_ += page.size;
+  if (page.place == Place::device) mapped_bytes_ += page.size;
 }
 
 void Mapper::grant_to_peer(Range range, Page& page, int device) {
@@ -108,7 +134,7 @@ void Mapper::unmap_one(Address start, Page& page) {
   mappings_.erase(start);
   std::erase(page.mappings, start);
   page.was_unmapped = true;
-  mapped_bytes_ -= page.size;
+  if (page.place == Place::device) mapped_bytes_ -= page.size;
 }
 
 }  // namespace torch_pool

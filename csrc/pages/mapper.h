@@ -36,7 +36,12 @@ class Mapper {
   void map(Address start, Page& page) { map(std::array{Mapping{start, &page}}); }
   /// Removes each mapping that overlaps `range`.
   void unmap(Range range);
+  /// Its window goes too.
   void unmap_everywhere(Page& page);
+  /// Maps a host page at its window, unless it is there. False if no addresses are left.
+  [[nodiscard]] bool open_window(Page& page);
+  /// Unmaps addresses that no heap has, and gives them back. A failure only leaves them taken.
+  void free_addresses(Range range);
 
   /// Lets another device use every mapping, now and later.
   void add_peer(int device);
@@ -49,7 +54,7 @@ class Mapper {
   [[nodiscard]] Descriptor export_page_at(Address start);
   /// Null unless a page is mapped at `start`.
   [[nodiscard]] const Page* page_at(Address start);
-  /// A page counts once for each of its mappings. Never waits.
+  /// A device page counts once for each of its mappings. Never waits.
   [[nodiscard]] Bytes mapped_bytes() const { return mapped_bytes_; }
 
  private:

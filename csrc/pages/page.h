@@ -31,6 +31,7 @@ struct Page {
   // Only the `Mapper` changes these.
   PageName name = kUnnamed;  ///< It gets one when it is first shared.
   std::vector<Address> mappings;
+  Address window{};           ///< Addresses that only this host page has, or zero.
   bool was_unmapped = false;  ///< From some address, since it was last mapped.
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "pages/host_shelf.h"
 #include "pages/page_supply.h"
 #include "pages/page_table.h"
 
@@ -13,10 +14,13 @@ struct PageStore {
         activity(activity),
         budget(driver.traits(), stats),
         mapper(driver, activity),
-        supply(driver, mapper, budget, activity) {}
+        supply(driver, mapper, budget, activity),
+        shelf(supply, mapper, driver.traits().granularity, budget.kept_on_host()) {}
 
   /// The mappings at which no block uses its page. See Note [Stale mappings].
-  [[nodiscard]] Bytes stale_bytes() const { return surplus(mapper.mapped_bytes(), table.bytes()); }
+  [[nodiscard]] Bytes stale_bytes() const {
+    return surplus(mapper.mapped_bytes(), table.device_bytes());
+  }
 
   PageCalls& driver;
   ActivityLog& activity;
@@ -24,6 +28,7 @@ struct PageStore {
   PageTable table;
   Mapper mapper;
   PageSupply supply;
+  HostShelf shelf;  ///< Its pages count against the limit on host memory.
 };
 
 }  // namespace torch_pool

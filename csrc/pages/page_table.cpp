@@ -3,7 +3,7 @@
 namespace torch_pool {
 
 void PageTable::put(Address home, std::unique_ptr<Page> page) {
-  bytes_ += page->size;
+  if (page->place == Place::device) bytes_ += page->size;
   by_size_[page->size].insert(home);
   TP_CHECK(homes_.emplace(home, Entry{std::move(page), Stamp{++changes_}}).second,
            "two pages have one home");
@@ -13,7 +13,7 @@ Pages PageTable::take(Range range) {
   Pages taken;
   for (auto at = homes_.lower_bound(range.start); at != homes_.end() && at->first < range.end();
        at = homes_.erase(at)) {
-    bytes_ -= at->second.page->size;
+    if (at->second.page->place == Place::device) bytes_ -= at->second.page->size;
     by_size_[at->second.page->size].erase(at->first);
     taken.push_back(std::move(at->second.page));
     ++changes_;

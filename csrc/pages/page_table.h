@@ -34,7 +34,7 @@ class PageTable {
   [[nodiscard]] Range whole_pages_in(Range range) const;
   /// The highest home in `range` whose page is no larger than `largest`.
   [[nodiscard]] std::optional<Home> last_home_in(Range range, Bytes largest) const;
-  [[nodiscard]] Bytes bytes() const { return bytes_; }
+  [[nodiscard]] Bytes device_bytes() const { return bytes_; }
   [[nodiscard]] std::size_t count() const { return homes_.size(); }
 
   [[nodiscard]] Stamp now() const { return Stamp{changes_}; }

@@ -10,6 +10,12 @@ namespace torch_pool {
 /// Tries to make room. True if the request is worth trying again.
 using Remedy = std::function<bool(const Shortage&)>;
 
+/// Why cold memory has to leave the device.
+enum class ShedFor : std::uint8_t { request, budget };
+/// Foreign code that makes room for a request of some size, or sheds so many bytes to meet a lower
+/// budget. True if it moved anything.
+using Shedder = std::function<bool(Bytes, ShedFor)>;
+
 /// Foreign code. It runs without the pool's lock, and may call the pool.
 struct Hooks {
   std::function<void(const std::string&)> warn = [](const std::string&) {};

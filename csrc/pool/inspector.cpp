@@ -19,7 +19,8 @@ Stats Inspector::stats() {
   const Arena::Lock lock = arena_.lock();
   sample_splits();
   Stats stats = arena_.ledger().stats();
-  stats.stash_bytes = pauser_.buffer_bytes();
+  stats.demoted_bytes = arena_.demoted().bytes();
+  stats.stash_bytes = pauser_.buffer_bytes() + pages_.budget.kept_on_host();
   stats.inherited_bytes = pages_.budget.inherited();
   stats.activity = activity_.read();
   stats.ignored_driver_errors = pages_.driver.ignored_errors();
@@ -54,7 +55,7 @@ void Inspector::sample_stranded() {
     stranded += space.free_bytes();
     for (const Area* area : space.areas()) stranded -= idle_bytes(*area, pages_.table);
   }
-  arena_.ledger().stats().stranded_bytes.set(stranded);
+  arena_.ledger().stats().stranded_bytes.set(surplus(stranded, arena_.demoted().unused_bytes()));
 }
 
 void Inspector::sample_splits() {

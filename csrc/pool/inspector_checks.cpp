@@ -54,10 +54,10 @@ void Inspector::check_blocks() const {
   TP_CHECK(requested == stats.requested_bytes.all.current, "requested bytes drifted");
   TP_CHECK(backed == arena_.ledger().backed(), "held bytes drifted");
   TP_CHECK(addresses == pages_.budget.addresses(), "reserved addresses drifted");
-  Bytes tails = 0;
-  arena_.loans().for_each_out([&](const Loan& loan) { tails += loan.size - loan.head->size; });
+  Bytes set_apart = arena_.demoted().unused_bytes();
+  arena_.loans().for_each_out([&](const Loan& loan) { set_apart += loan.size - loan.head->size; });
   TP_CHECK(!arena_.transit().is_idle() ||
-               bytes[BlockState::withdrawn_free] + bytes[BlockState::withdrawn_hole] == tails,
+               bytes[BlockState::withdrawn_free] + bytes[BlockState::withdrawn_hole] == set_apart,
            "a block was withdrawn and never put back");
 }
 
@@ -90,6 +90,12 @@ void Inspector::check_pages() const {
     }
   }
   pages_.table.check_invariants(present, arena_.ledger().on_host());
+  for (const Area* area : arena_.spaces().main().areas(Backing::paged)) {
+    for (const Block* block : area->free_blocks()) {
+      TP_CHECK(area->is_absent() || pages_.table.home_at(block->address).place == Place::device,
+               "a hit could land on a host page");
+    }
+  }
   TP_CHECK(paused == arena_.ledger().stats().paused_bytes.current, "paused bytes drifted");
   if (!arena_.transit().is_idle()) return;
   for (const Range& range : present) {

@@ -7,6 +7,12 @@ Pool::Pool(std::shared_ptr<Driver> driver, const Settings& settings, Hooks hooks
   apply(settings);
 }
 
+Pool::~Pool() {
+  if (!reclaimer_.release_everything()) return;
+  pauser_.release_everything();
+  pages_.shelf.release();
+}
+
 inline Block* Pool::find_hit(const Request& request) {
   Area* area = request.size <= largest_request_ ? arena_.find_area(request) : nullptr;
   if (area == nullptr || !area->space.is_present()) [[unlikely]] {
@@ -141,14 +147,14 @@ void Pool::configure(const std::function<void(Settings&)>& change, const Caller&
   apply(settings);
   lock.unlock();
   order_.captures.refresh(caller.stream);
-  driver_->attempt([&] { reclaimer_.shrink_to_limit(caller); });
+  driver_->attempt([&] {
+    reclaimer_.shrink_to_limit(caller);
+    if (supplier_.shed_to_limit()) reclaimer_.shrink_to_limit(caller);
+  });
 }
 
 void Pool::apply(const Settings& settings) {
-  if (settings.spill != settings_.spill || settings.offload != settings_.offload ||
-      settings.virtual_memory != settings_.virtual_memory) {
-    spiller_.forget_probe();
-  }
+  spiller_.apply(settings_, settings);
   settings_ = settings;
   arena_.allow_paging(settings.virtual_memory);
   order_.timeline.allow_fences(settings.fences);
@@ -174,7 +180,7 @@ void Pool::trim(const Caller& caller, const PoolId& only) {
   const Bytes held = ledger_.held();
   lock.unlock();
   reclaimer_.drain_if_useful(only);
-  if (only == kMainPool) reclaimer_.release_idle_host_pages(caller);
+  if (only == kMainPool) release_idle_host_memory(caller);
   reclaimer_.release_idle(caller, only);
   reclaimer_.drop_empty_pools();
   if (only != kMainPool) return;
@@ -186,6 +192,28 @@ void Pool::trim(const Caller& caller, const PoolId& only) {
   if (Journal* journal = ledger_.journal()) journal->cache_emptied();
   planner_.note_trim(surplus(held, ledger_.held()));
   forget_idle_streams();
+}
+
+/// A job that offloads and empties the cache in every step must not make its host pages anew.
+void Pool::release_idle_host_memory(const Caller& caller) {
+  constexpr std::chrono::seconds kStillOffloading{60};
+  reclaimer_.release_idle_host_pages(caller);
+  const bool is_offloading =
+      settings().offload && (courier_.was_used_within(kStillOffloading) || overflow_.on_host() > 0);
+  if (!is_offloading) residence_.release_spare_host_pages(caller);
+}
+
+Bytes Pool::release_idle(const Caller& caller) {
+  order_.captures.refresh(caller.stream);
+  const Bytes held = inspector_.stats().held_bytes.all.current;
+  reclaimer_.drain_if_useful();
+  reclaimer_.release_idle(caller);
+  return surplus(held, inspector_.stats().held_bytes.all.current);
+}
+
+Bytes Pool::promote_all(const Caller& caller) {
+  residence_.promote_all(caller);
+  return overflow_.on_host();
 }
 
 /// An external stream that has no memory left need not hold up fences any more.

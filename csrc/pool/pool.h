@@ -5,7 +5,9 @@
 #include <optional>
 
 #include "arena/observation.h"
+#include "features/courier.h"
 #include "features/headroom.h"
+#include "features/overflow.h"
 #include "features/private_pools.h"
 #include "pool/supplier.h"
 
@@ -21,7 +23,7 @@ class Pool {
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
   /// Waits for the device, and gives everything back, live or not.
-  ~Pool() { reclaimer_.release_everything(); }
+  ~Pool();
 
   [[nodiscard]] Driver& driver() const { return *driver_; }
   [[nodiscard]] const std::shared_ptr<Driver>& shared_driver() const { return driver_; }
@@ -63,15 +65,31 @@ class Pool {
 
   /// Returns idle memory to the device: all of it, or that of one released private pool.
   void trim(const Caller& caller, const PoolId& only = kMainPool);
+  /// Returns idle device memory alone, and leaves no mark in a trace. Returns how many bytes.
+  Bytes release_idle(const Caller& caller = {});
+  /// Gives back the idle memory that the budget leaves no room for.
+  void shrink_to_budget(const Caller& caller) { reclaimer_.shrink_to_limit(caller); }
   bool repay_headroom() { return headroom_.repay(); }
   bool watch_kept_headroom() { return headroom_.watch_for_quiet(); }
   bool tidy_spill() { return spiller_.tidy(); }
-  /// Nothing may use a spilled block meanwhile.
-  Bytes unspill(const Caller& caller = {}) { return spiller_.unspill(caller); }
+
+  // Leaving the device. Nothing may touch the blocks that move until the call returns.
+
+  Bytes unspill(const Caller& caller = {}) { return residence_.unspill(caller); }
+  /// Puts host pages under about `wanted` bytes of live blocks. Returns the bytes moved.
+  Bytes demote_any(Bytes wanted, const Caller& caller = {}) {
+    return residence_.demote_any(wanted, false, caller);
+  }
+  /// Brings back as much as there is room for. Returns the bytes that are still on the host.
+  Bytes promote_all(const Caller& caller = {});
   PauseReport pause(Tag tag, Contents contents, const Caller& caller = {});
   /// Returns the bytes that it needed. Throws `PauseError` or `OutOfMemory`.
   Bytes resume(Tag tag, const Caller& caller = {}) { return supplier_.resume(tag, caller); }
   void release_stash_buffers() { pauser_.release_buffers(); }
+  [[nodiscard]] Residence& residence() { return residence_; }
+  [[nodiscard]] Courier& courier() { return courier_; }
+  [[nodiscard]] Overflow& overflow() { return overflow_; }
+  void set_shedder(Shedder shedder) { supplier_.set_shedder(std::move(shedder)); }
 
   // Streams, graphs, other devices and other processes
 
@@ -122,6 +140,7 @@ class Pool {
   void note_use(Block& block, StreamCalls& device, Stream stream);
   void apply(const Settings& settings);
   void forget_idle_streams();
+  void release_idle_host_memory(const Caller& caller);
 
   // Each part uses only those above it.
   std::shared_ptr<Driver> driver_;
@@ -140,12 +159,16 @@ class Pool {
   PrivatePools private_pools_{arena_, order_, reclaimer_};
   Exports exports_{arena_, pages_, *driver_};
   Migrations migrations_{arena_, order_, reclaimer_};
-  Spiller spiller_{arena_, pages_, order_, planner_, grower_, reclaimer_, migrations_, hooks_.warn};
-  Pauser pauser_{arena_, pages_, driver_, planner_, grower_, reclaimer_, migrations_};
+  Spiller spiller_{arena_, pages_, order_, planner_, grower_, reclaimer_, hooks_.warn};
+  Mover mover_{arena_, pages_, *driver_, grower_};
+  Residence residence_{arena_, pages_, order_, planner_, reclaimer_, migrations_, mover_};
+  Courier courier_{arena_, pages_, *driver_};
+  Overflow overflow_{arena_, pages_, spiller_};
+  Pauser pauser_{arena_, pages_, driver_, planner_, grower_, reclaimer_, migrations_, mover_};
   Inspector inspector_{arena_, pages_, order_, pauser_, spiller_, activity_};
   MissLadder ladder_{arena_, pages_, order_, planner_, grower_, reclaimer_, activity_};
-  Supplier supplier_{{arena_, pages_, order_, planner_, grower_, ladder_, spiller_, pauser_,
-                      exports_, inspector_, activity_},
+  Supplier supplier_{{arena_, pages_, order_, planner_, grower_, ladder_, spiller_, residence_,
+                      pauser_, exports_, inspector_, activity_},
                      hooks_};
   Settings settings_;  ///< Under the pool's lock.
 };

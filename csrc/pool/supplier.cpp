@@ -128,7 +128,16 @@ std::optional<Receipt> Supplier::serve(Miss& miss, const Request& request) {
   const auto own_remedies = [&] {
     return with_fallback(miss, [&] { return try_ladder(miss, request); });
   };
-  const auto spill = [&] { return parts_.spiller.serve(miss, request); };
+  const auto spill = [&] {
+    while (!miss.capturing && shed(miss.size, ShedFor::request)) {
+      if (auto receipt = despite_other_threads(own_remedies)) return receipt;
+    }
+    if (auto receipt = parts_.spiller.serve(miss, request)) return receipt;
+    // Host pages that are only kept for later may be what uses up the limit.
+    return offloads_ && parts_.residence.release_spare_host_pages(miss.caller)
+               ? parts_.spiller.serve(miss, request)
+               : std::nullopt;
+  };
   Remedy remedy;
   do {
     if (auto receipt = despite_other_threads(own_remedies)) return receipt;
@@ -145,6 +154,29 @@ std::optional<Receipt> Supplier::try_ladder(Miss& miss, const Request& request) 
   const std::optional<Receipt> receipt = parts_.ladder.climb(miss, request);
   was_at_limit_ = miss.at_limit;
   return receipt;
+}
+
+void Supplier::set_shedder(Shedder shedder) {
+  auto other = shedder ? std::make_shared<const Shedder>(std::move(shedder)) : nullptr;
+  const Arena::Lock lock = parts_.arena.lock();
+  shedder_.swap(other);
+}
+
+bool Supplier::shed(Bytes size, ShedFor reason) {
+  Arena::Lock lock = parts_.arena.lock();
+  const std::shared_ptr<const Shedder> shedder = offloads_ ? shedder_ : nullptr;
+  const Bytes most = std::min(parts_.pages.budget.limit(), parts_.pages.driver.traits().capacity);
+  const bool could_help = !parts_.order.captures.any() && parts_.arena.is_paging() &&
+                          (reason == ShedFor::budget || size <= most);
+  lock.unlock();
+  return shedder && could_help && (*shedder)(size, reason);
+}
+
+bool Supplier::shed_to_limit() {
+  Arena::Lock lock = parts_.arena.lock();
+  const Bytes excess = surplus(parts_.arena.ledger().held(), parts_.pages.budget.limit());
+  lock.unlock();
+  return excess > 0 && shed(excess, ShedFor::budget);
 }
 
 void Supplier::reserve(Bytes size, const Caller& caller) {
@@ -165,7 +197,7 @@ bool Supplier::try_reserve(Bytes size, const Caller& caller) {
   const auto missing = [&] { return surplus(budget.floor() + size, arena.reservable_bytes()); };
   // Other threads may release pages, and a fallback to plain segments changes what counts.
   for (;;) {
-    Arena::Lock lock = arena.lock();
+    Arena::Lock lock = arena.lock_settled(arena.spaces().main());
     if (!is_allowed()) return false;
     if (missing() == 0) {
       budget.reserve(size);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "features/exports.h"
+#include "features/residence.h"
 #include "pool/hooks.h"
 #include "pool/inspector.h"
 #include "pool/miss_ladder.h"
@@ -11,8 +12,8 @@ namespace torch_pool {
 /// Sees a need for memory through to its end: an allocation that missed, a reservation or a resume.
 /// Safe from any thread, without the pool's lock.
 ///
-/// The pool's own remedies come first, then the user's hooks and policy, then spilling, and last
-/// the error. It is the only part that runs the hooks.
+/// The pool's own remedies come first, then the user's hooks and policy, then offloading and
+/// spilling, and last the error. It is the only part that runs the hooks.
 class Supplier {
  public:
   struct Parts {
@@ -23,6 +24,7 @@ class Supplier {
     Grower& grower;
     MissLadder& ladder;
     Spiller& spiller;
+    Residence& residence;
     Pauser& pauser;
     Exports& exports;
     Inspector& inspector;
@@ -39,7 +41,11 @@ class Supplier {
   void apply(const Settings& settings) {
     waits_ = settings.on_oom == OomPolicy::wait_and_retry;
     has_chosen_slack_ = settings.slack.has_value();
+    offloads_ = settings.offload.has_value();
   }
+  void set_shedder(Shedder shedder);
+  /// With `offload`, moves what is held beyond the budget to the host. True if it moved anything.
+  bool shed_to_limit();
   void prepare_on_next_miss() { wants_preparing_ = static_cast<bool>(hooks_.prepare); }
   /// Frees the blocks that other processes have let go of.
   void collect_shared() const;
@@ -50,6 +56,7 @@ class Supplier {
   [[nodiscard]] MoveCause move_cause() const;
   [[nodiscard]] std::optional<Receipt> serve(Miss& miss, const Request& request);
   [[nodiscard]] std::optional<Receipt> try_ladder(Miss& miss, const Request& request);
+  [[nodiscard]] bool shed(Bytes size, ShedFor reason);
   [[nodiscard]] bool try_reserve(Bytes size, const Caller& caller);
   template <typename Attempt>
   auto with_fallback(Miss& miss, const Attempt& attempt);
@@ -65,9 +72,12 @@ class Supplier {
   const Hooks& hooks_;
   std::atomic<bool> waits_{false};
   std::atomic<bool> has_chosen_slack_{false};
+  std::atomic<bool> offloads_{false};
   std::atomic<bool> wants_preparing_{false};
   std::atomic<bool> was_at_limit_{false};  ///< The latest miss that the ladder was climbed for.
-  MoveCost move_cost_;                     ///< Under the pool's lock.
+  // Under the pool's lock.
+  MoveCost move_cost_;
+  std::shared_ptr<const Shedder> shedder_;
 };
 
 }  // namespace torch_pool

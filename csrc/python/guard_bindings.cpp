@@ -5,6 +5,7 @@
 #include "base/process.h"
 #include "guard/guard.h"
 #include "python/bindings.h"
+#include "python/offload_bindings.h"
 #include "sim/sim_driver.h"
 
 namespace py = pybind11;
@@ -196,6 +197,7 @@ void bind_guard(py::module_& module) {
   bind_watching(module, type);
   bind_simulation(module);
   bind_leaving_the_device(module, type);
+  bind_offloading(module);
 }
 
 }  // namespace torch_pool

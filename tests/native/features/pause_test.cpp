@@ -3,7 +3,7 @@
 namespace torch_pool::testing {
 namespace {
 
-TEST(pausing_everything_empties_the_device_and_copies_only_live_bytes) {
+TEST(pausing_everything_empties_the_device_and_copies_only_pages_with_live_bytes) {
   Rig rig(kGiB);
   const Range first = rig.stamp(100 * kMiB, 1);
   const Range idle = rig.use(500 * kMiB, kSide);
@@ -12,7 +12,7 @@ TEST(pausing_everything_empties_the_device_and_copies_only_live_bytes) {
   rig.free(idle);
   rig.pool.pause(nullptr, Contents::keep);
   rig.pool.check_invariants();
-  EXPECT(rig.device->used() == 0 && rig.held() == 0 && rig.device->used_on_host() == 128 * kMiB);
+  EXPECT(rig.device->used() == 0 && rig.held() == 0 && rig.device->used_on_host() == 112 * kMiB);
   EXPECT_THROWS(PauseError, rig.use(512), "cannot allocate while the pool is paused");
   EXPECT_THROWS(PauseError, rig.pool.reserve(kMiB), "paused");
   EXPECT_THROWS(PauseError, rig.pool.exports().share(first.start), "paused");
@@ -23,8 +23,40 @@ TEST(pausing_everything_empties_the_device_and_copies_only_live_bytes) {
   EXPECT(rig.holds(first, 1) && rig.holds(small, 2));
   EXPECT_THROWS(PauseError, rig.pool.resume(nullptr), "is not paused");
   rig.pool.pause(nullptr, Contents::keep);
-  EXPECT_EQ(rig.device->used_on_host(), 128 * kMiB);
+  EXPECT_EQ(rig.device->used_on_host(), 112 * kMiB);
   rig.pool.resume(nullptr);
+  rig.finish();
+}
+
+TEST(a_paused_block_can_be_read_and_written_and_a_failed_resume_leaves_it_so) {
+  Rig rig(64 * kMiB);
+  const Tag tag = make_tag("touched");
+  const Range block = rig.stamp(40 * kMiB, 1, tag);
+  rig.pool.pause(tag, Contents::keep);
+  EXPECT(rig.device->used() == 0 && rig.holds(block, 1));
+  rig.device->set_saboteur([](std::string_view call) {
+    if (call == "copy") throw DriverError("injected");
+  });
+  EXPECT_THROWS(DriverError, rig.pool.resume(tag), "injected");
+  rig.device->set_saboteur({});
+  rig.device->fill(kSide, block, 2);
+  rig.pool.resume(tag);
+  EXPECT(rig.holds(block, 2));
+  rig.finish();
+}
+
+TEST(a_device_without_host_pages_pauses_into_pinned_memory) {
+  Rig rig(kGiB);
+  rig.device->set_saboteur([](std::string_view call) {
+    if (call == "create_host_page") throw DriverError("no", DriverError::Cause::unsupported);
+  });
+  const Range block = rig.stamp(100 * kMiB, 1);
+  for (int round = 0; round < 2; ++round) {
+    rig.pool.pause(nullptr, Contents::keep);
+    EXPECT(rig.device->used() == 0 && rig.device->used_on_host() == 128 * kMiB);
+    rig.pool.resume(nullptr);
+    EXPECT(rig.holds(block, 1));
+  }
   rig.finish();
 }
 

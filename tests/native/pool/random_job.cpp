@@ -54,9 +54,9 @@ void RandomJob::step() {
     return;
   }
   const std::size_t roll = below(2000);
-  if (roll < 4) {
+  if (roll < 4 || roll >= 1990) {
     const std::scoped_lock alone(*options_.world);
-    roll == 0 ? pause_everything() : call_pool([&] { pool_.unspill(); });
+    roll == 0 ? pause_everything() : swap_pages();
     return;
   }
   const std::shared_lock together(*options_.world);
@@ -102,6 +102,19 @@ void RandomJob::finish() {
   if (anchor_) free(*anchor_);
   owed_.clear();
   pool_.unreserve(std::exchange(reserved_, 0));
+}
+
+void RandomJob::swap_pages() {
+  std::vector<Address> cold;
+  for (const Tensor& tensor : tensors_) {
+    if (below(4) != 0) cold.push_back(tensor.range.start);
+  }
+  const Bytes size = below(device_.traits().capacity / 2);
+  const std::array<std::function<void()>, 5> ways{
+      [&] { pool_.unspill(); }, [&] { pool_.promote_all(); }, [&] { pool_.demote_any(size); },
+      [&] { pool_.residence().demote(cold, size, {}); },
+      [&] { pool_.residence().arrange(cold, size, {}); }};
+  call_pool(ways.at(below(ways.size())));
 }
 
 void RandomJob::pause_region() {

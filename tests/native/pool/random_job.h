@@ -18,8 +18,8 @@ class RandomJob {
     std::uint64_t seed = 0;
     std::uint64_t number = 0;  ///< Keeps the streams, owners and pools of jobs apart.
     bool captures = true;
-    /// Null unless it also spills and pauses. Jobs on one pool share it, and hold it alone for what
-    /// no other thread may run beside.
+    /// Null unless it also spills, demotes and pauses. Jobs on one pool share it, and hold it alone
+    /// for what no other thread may run beside.
     std::shared_mutex* world = nullptr;
     bool has_external_stream = false;
   };
@@ -78,6 +78,7 @@ class RandomJob {
   void change_reservation();
   void change_settings();
   void change_circumstances();
+  void swap_pages();
   void pause_region();
   void resume_region();
   void pause_everything();

@@ -1,0 +1,153 @@
+#include "features/courier.h"
+
+#include <bit>
+
+#include "base/process.h"
+
+namespace torch_pool {
+
+Courier::~Courier() {
+  for (const std::optional<Stream>& stream : streams_) {
+    if (stream) driver_.attempt([&] { driver_.destroy_stream(*stream); });
+  }
+}
+
+bool Courier::can_send(Address block) {
+  const Arena::Lock lock = arena_.lock();
+  const Block* live = arena_.live().find(block);
+  return live != nullptr && area_of(*live).space.is_eager() && area_of(*live).space.is_present() &&
+         !is_shared(*live);
+}
+
+std::shared_ptr<Courier::Parcel> Courier::send(Address block, Bytes size, Stream stream) {
+  const std::scoped_lock sending(mutex_);
+  auto parcel = std::make_shared<Parcel>();
+  parcel->size = size;
+  if (!can_send(block) || !find_room(*parcel)) return nullptr;
+  const Stream out = start(Way::out, stream);
+  follow_owner(out, block, stream);
+  Arena::Lock lock = arena_.lock();
+  arena_.note_use(*arena_.live().find(block), {&driver_, out});
+  lock.unlock();
+  // A fetch may still be reading what the pages held before.
+  if (const std::optional<Stream> in = streams_[1]) follow(out, *in);
+  for (const HostCopy& part : parcel->parts) {
+    driver_.copy(out, part.start, {block + raw(part.range.start), part.range.size});
+  }
+  parcel->sent = end_of(out);
+  return parcel;
+}
+
+std::shared_ptr<Event> Courier::fetch(const Parcel& parcel, Address to, Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  const Stream in = start(Way::in, stream);
+  driver_.stream_wait(in, parcel.sent->handle());
+  for (const HostCopy& part : parcel.parts) {
+    driver_.copy(in, to + raw(part.range.start), {part.start, part.range.size});
+  }
+  return end_of(in);
+}
+
+std::shared_ptr<Event> Courier::copy_in(Address to, Range from, Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  const Stream in = start(Way::in, stream);
+  follow_owner(in, from.start, stream);
+  for (const Range& part : stretches_of(from))
+    driver_.copy(in, to + (part.start - from.start), part);
+  return end_of(in);
+}
+
+std::shared_ptr<Event> Courier::copy_out(Address to, Range from, Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  const Stream out = start(Way::out, stream);
+  for (const Range& part : stretches_of({to, from.size})) {
+    driver_.copy(out, part.start, {from.start + (part.start - to), part.size});
+  }
+  return end_of(out);
+}
+
+void Courier::wait(Stream stream, const Event& end) { driver_.stream_wait(stream, end.handle()); }
+
+bool Courier::was_used_within(std::chrono::seconds time) {
+  const auto last = copy_under(mutex_, last_used_);
+  return last && std::chrono::steady_clock::now() < *last + time;
+}
+
+Stream Courier::start(Way way, Stream after) {
+  last_used_ = std::chrono::steady_clock::now();
+  std::optional<Stream>& stream = streams_.at(static_cast<std::size_t>(way));
+  if (!stream) stream = driver_.create_stream();
+  follow(*stream, after);
+  return *stream;
+}
+
+void Courier::follow(Stream waiting, Stream after) {
+  driver_.stream_wait(waiting, end_of(after)->handle());
+}
+
+void Courier::follow_owner(Stream waiting, Address block, Stream followed) {
+  Arena::Lock lock = arena_.lock();
+  const Block* live = arena_.live().find(block);
+  const Stream owner = live != nullptr ? stream_of(*live) : followed;
+  lock.unlock();
+  if (owner != followed && driver_.is_lasting(owner) && !driver_.is_capturing(owner))
+    follow(waiting, owner);
+}
+
+std::shared_ptr<Event> Courier::end_of(Stream stream) {
+  return std::make_shared<Event>(driver_, driver_.record_event(stream));
+}
+
+/// Parcels come and go in about the same order, so they are simply packed one after another.
+bool Courier::find_room(Parcel& parcel) {
+  for (Bytes at = 0; at < parcel.size; at += parcel.parts.back().range.size) {
+    std::shared_ptr<HostPage> page = filling_.lock();
+    if (!page || filled_ == page->page->size) {
+      filling_ = page = take_page(parcel.size - at);
+      filled_ = 0;
+    }
+    if (!page) return false;
+    const Bytes size = std::min(parcel.size - at, page->page->size - filled_);
+    parcel.parts.push_back({{Address{at}, size}, page->page->window + filled_});
+    parcel.pages.push_back(std::move(page));
+    filled_ += round_up(size, kAlignment);
+  }
+  return true;
+}
+
+std::shared_ptr<HostPage> Courier::take_page(Bytes needed) {
+  HostPage taken = pages_.shelf.take_any();
+  if (!taken.page) {
+    Arena::Lock lock = arena_.lock();
+    const Bytes room = pages_.budget.room_on_host();
+    lock.unlock();
+    // A small limit should not be used up by one page.
+    const Bytes granularity = pages_.driver.traits().granularity;
+    const Bytes size = std::min(HostShelf::kLargestPage, std::max(needed, room / 16));
+    HostPages fresh = pages_.shelf.take(round_up(std::bit_floor(size), granularity), room);
+    if (fresh.empty()) return nullptr;
+    taken = std::move(fresh.back());
+    fresh.pop_back();
+    pages_.shelf.put(std::move(fresh));
+  }
+  return {new HostPage(std::move(taken)), [this](HostPage* released) {
+            const std::unique_ptr<HostPage> owner(released);
+            if (!in_forked_child()) pages_.shelf.put(std::move(*owner));
+          }};
+}
+
+std::vector<Range> Courier::stretches_of(Range range) {
+  const Arena::Lock lock = arena_.lock();
+  const Block* block = arena_.live().find(range.start);
+  if (block == nullptr || !may_be_on_host(*block) || area_of(*block).is_absent()) return {range};
+  std::vector<Range> stretches;
+  std::optional<Place> last;
+  for (Address at = range.start; at < range.end(); at = stretches.back().end()) {
+    const auto [home, place] = pages_.table.home_at(at);
+    if (std::exchange(last, place) != place) stretches.push_back({at, 0});
+    stretches.back().size += home.within(range).size;
+  }
+  return stretches;
+}
+
+}  // namespace torch_pool

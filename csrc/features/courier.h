@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <mutex>
+
+#include "arena/arena.h"
+#include "features/stash.h"
+#include "pages/page_store.h"
+
+namespace torch_pool {
+
+/// Copies between the device and the host beside the job's kernels, on one stream for each way.
+/// Safe from any thread, without the pool's lock. No stream that it is given may be capturing.
+class Courier {
+ public:
+  /// A copy of some bytes in host pages, which go back to the shelf with it.
+  struct Parcel {
+    std::vector<HostCopy> parts;  ///< Their ranges count from zero.
+    std::vector<std::shared_ptr<HostPage>> pages;
+    std::shared_ptr<Event> sent;
+    Bytes size = 0;
+  };
+
+  Courier(Arena& arena, PageStore& pages, StreamCalls& driver)
+      : arena_(arena), pages_(pages), driver_(driver) {}
+  Courier(const Courier&) = delete;
+  Courier& operator=(const Courier&) = delete;
+  ~Courier();
+
+  /// Whether it is a live block that no graph or other process counts on.
+  [[nodiscard]] bool can_send(Address block);
+  /// Copies the first `size` bytes of a live block, after the work queued on `stream`. The block
+  /// may be freed at once. Null unless `can_send`, or if the host has no room.
+  [[nodiscard]] std::shared_ptr<Parcel> send(Address block, Bytes size, Stream stream);
+
+  // Each of these starts after the work queued on `stream`, and returns the event of its end. Both
+  // ends must stay live until that has been waited for.
+
+  [[nodiscard]] std::shared_ptr<Event> fetch(const Parcel& parcel, Address to, Stream stream);
+  /// From a block that is on the host, or partly so.
+  [[nodiscard]] std::shared_ptr<Event> copy_in(Address to, Range from, Stream stream);
+  /// Into such a block.
+  [[nodiscard]] std::shared_ptr<Event> copy_out(Address to, Range from, Stream stream);
+
+  /// Later work on `stream` waits for a copy.
+  void wait(Stream stream, const Event& end);
+
+  /// Whether it has copied anything in the last `time`.
+  [[nodiscard]] bool was_used_within(std::chrono::seconds time);
+
+ private:
+  enum class Way : std::uint8_t { out, in };
+
+  /// The stream for one way, made to wait for the work queued on `after`.
+  [[nodiscard]] Stream start(Way way, Stream after);
+  void follow(Stream waiting, Stream after);
+  /// A block may still be being written on the stream that it was allocated on.
+  void follow_owner(Stream waiting, Address block, Stream followed);
+  [[nodiscard]] bool find_room(Parcel& parcel);
+  [[nodiscard]] std::shared_ptr<HostPage> take_page(Bytes needed);
+  /// Cuts a range where it passes from host pages to device pages, or back.
+  [[nodiscard]] std::vector<Range> stretches_of(Range range);
+  [[nodiscard]] std::shared_ptr<Event> end_of(Stream stream);
+
+  Arena& arena_;
+  PageStore& pages_;
+  StreamCalls& driver_;
+  std::mutex mutex_;  ///< For the members below. It is held across driver calls.
+  std::array<std::optional<Stream>, 2> streams_;
+  std::weak_ptr<HostPage> filling_;  ///< The page that the next parcel starts in.
+  Bytes filled_ = 0;
+  std::optional<std::chrono::steady_clock::time_point> last_used_;
+};
+
+}  // namespace torch_pool

@@ -1,0 +1,210 @@
+// What `torch_pool/_offloading` needs from a pool.
+
+#include "python/offload_bindings.h"
+
+#include <c10/core/StorageImpl.h>
+
+#include "base/process.h"
+#include "guard/guard.h"
+#include "python/bindings.h"
+
+namespace py = pybind11;
+
+namespace torch_pool {
+namespace {
+
+/// One guard's pool, for as long as Python needs it.
+struct Offloading {
+  std::shared_ptr<Guard> guard;
+
+  [[nodiscard]] Pool& pool() const { return guard->pool(); }
+};
+
+/// A copy to or from a block that was allocated for it. The block must outlive this.
+class Transfer {
+ public:
+  Transfer(Pool& pool, std::shared_ptr<Event> end, Address block, Stream stream)
+      : pool_(pool), end_(std::move(end)), block_(block), stream_(stream) {}
+  Transfer(const Transfer&) = delete;
+  Transfer& operator=(const Transfer&) = delete;
+  /// The block's stream must not reuse it while the copy is still under way.
+  ~Transfer() {
+    if (in_forked_child()) {
+      std::ignore = new std::shared_ptr<Event>(std::move(end_));  // Its driver cannot be locked.
+      return;
+    }
+    Driver& driver = pool_.driver();
+    if (is_awaited_) return;
+    driver.attempt([&] {
+      const bool can_wait = driver.is_lasting(stream_) && !driver.is_capturing(stream_);
+      can_wait ? driver.stream_wait(stream_, end_->handle()) : end_->host_wait();
+    });
+  }
+
+  /// Later work on `stream` waits for the copy, and may use the block.
+  void join(Stream stream) {
+    if (stream == stream_ && is_awaited_) return;
+    pool_.courier().wait(stream, *end_);
+    if (stream == stream_) {
+      is_awaited_ = true;
+    } else {
+      pool_.record_stream(block_, pool_.driver(), stream);
+    }
+  }
+
+ private:
+  Pool& pool_;
+  std::shared_ptr<Event> end_;
+  Address block_;
+  Stream stream_;
+  bool is_awaited_ = false;
+};
+
+using OffloadingClass = py::class_<Offloading>;
+using Numbers = std::vector<std::uintptr_t>;
+
+std::vector<Address> addresses_of(const Numbers& numbers) {
+  std::vector<Address> addresses(numbers.size());
+  std::ranges::transform(numbers, addresses.begin(), [](auto number) { return Address{number}; });
+  return addresses;
+}
+
+/// The calls that swap pages keep the GIL, so that no other Python thread starts to use them.
+void bind_residence(OffloadingClass& type) {
+  type.def("demote",
+           [](Offloading& self, const Numbers& cold, Bytes size, std::uintptr_t stream) {
+             return self.pool().residence().demote(addresses_of(cold), size, {Stream{stream}});
+           })
+      .def("arrange",
+           [](Offloading& self, const Numbers& cold, Bytes size, std::uintptr_t stream) {
+             return self.pool().residence().arrange(addresses_of(cold), size, {Stream{stream}});
+           })
+      .def("demote_any",
+           [](Offloading& self, Bytes size, std::uintptr_t stream) {
+             return self.pool().residence().demote_any(size, true, {Stream{stream}});
+           })
+      .def(
+          "synchronize", [](Offloading& self) { return self.pool().synchronize(); }, ReleaseGil())
+      .def(
+          "on_host",
+          [](Offloading& self, const Numbers& blocks) {
+            std::vector<Bytes> sizes;
+            for (const Address block : addresses_of(blocks)) {
+              sizes.push_back(self.pool().residence().on_host(block));
+            }
+            return sizes;
+          },
+          ReleaseGil())
+      .def(
+          "release_host_memory",
+          [](Offloading& self, std::uintptr_t stream) {
+            self.pool().residence().release_spare_host_pages({Stream{stream}});
+          },
+          ReleaseGil())
+      .def(
+          "shrink_to_budget",
+          [](Offloading& self, std::uintptr_t stream) {
+            self.pool().shrink_to_budget({Stream{stream}});
+          },
+          ReleaseGil())
+      .def("set_shedder", [](Offloading& self, const std::function<bool(Bytes, bool)>& shed) {
+        self.pool().set_shedder(
+            [shed](Bytes size, ShedFor reason) { return shed(size, reason == ShedFor::budget); });
+      });
+}
+
+void bind_courier(py::module_& module, OffloadingClass& type) {
+  using Parcel = Courier::Parcel;
+  using Number = std::uintptr_t;
+  const py::class_<Parcel, std::shared_ptr<Parcel>> parcel(module, "Parcel", py::module_local());
+  py::class_<Transfer>(module, "Transfer", py::module_local())
+      .def("join", [](Transfer& self, Number stream) { self.join(Stream{stream}); }, ReleaseGil());
+  // The last argument of a transfer owns its block.
+  const py::keep_alive<0, 1> keep_pool;
+  type.def(
+          "can_send",
+          [](Offloading& self, Number at) { return self.pool().courier().can_send(Address{at}); },
+          ReleaseGil())
+      .def(
+          "send",
+          [](Offloading& self, Number block, Bytes size, Number stream) {
+            return self.pool().courier().send(Address{block}, size, Stream{stream});
+          },
+          ReleaseGil(), keep_pool)
+      .def(
+          "fetch",
+          [](Offloading& self, const Parcel& from, Number to, Number stream, py::handle /*owner*/) {
+            return std::make_unique<Transfer>(
+                self.pool(), self.pool().courier().fetch(from, Address{to}, Stream{stream}),
+                Address{to}, Stream{stream});
+          },
+          ReleaseGil(), keep_pool, py::keep_alive<0, 5>())
+      .def(
+          "copy_in",
+          [](Offloading& self, Number to, Number from, Bytes size, Number stream,
+             py::handle /*owner*/) {
+            auto end =
+                self.pool().courier().copy_in(Address{to}, {Address{from}, size}, Stream{stream});
+            return std::make_unique<Transfer>(self.pool(), end, Address{to}, Stream{stream});
+          },
+          ReleaseGil(), keep_pool, py::keep_alive<0, 6>())
+      .def(
+          "copy_out",
+          [](Offloading& self, Number to, Number from, Bytes size, Number stream) {
+            Courier& courier = self.pool().courier();
+            courier.wait(Stream{stream},
+                         *courier.copy_out(Address{to}, {Address{from}, size}, Stream{stream}));
+          },
+          ReleaseGil());
+}
+
+void bind_overflow(OffloadingClass& type) {
+  const auto forward = [&](const char* name, auto method) {
+    type.def(
+        name, [method](Offloading& self) { return (self.pool().overflow().*method)(); },
+        ReleaseGil());
+  };
+  forward("measure_room", &Overflow::measure_room);
+  forward("take_rise", &Overflow::take_rise);
+  forward("start_again", &Overflow::start_again);
+  forward("note_relapse", &Overflow::note_relapse);
+  forward("need", &Overflow::need);
+  forward("host_bytes", &Overflow::on_host);
+  type.def(
+          "note",
+          [](Offloading& self, Bytes away, Bytes sendable, Bytes optional) {
+            return in_forked_child() ? 0 : self.pool().overflow().note({away, sendable, optional});
+          },
+          ReleaseGil())
+      .def(
+          "close_step",
+          [](Offloading& self) {
+            const auto [in_all, demoted] = self.pool().overflow().close_step();
+            return std::pair{in_all, demoted};
+          },
+          ReleaseGil())
+      .def(
+          "note_shortage",
+          [](Offloading& self, Bytes size) { return self.pool().overflow().note_shortage(size); },
+          ReleaseGil());
+}
+
+}  // namespace
+
+void bind_offloading(py::module_& module) {
+  OffloadingClass type(module, "Offloading", py::module_local());
+  type.def(py::init<std::shared_ptr<Guard>>())
+      .def(
+          "is_on", [](Offloading& self) { return self.pool().settings().offload.has_value(); },
+          ReleaseGil());
+  bind_residence(type);
+  bind_courier(module, type);
+  bind_overflow(type);
+  // Every view of each storage then uses the other's memory.
+  module.def("swap_storages", [](std::uintptr_t first, std::uintptr_t second) {
+    std::swap(to_pointer<c10::StorageImpl*>(Address{first})->mutable_data_ptr(),
+              to_pointer<c10::StorageImpl*>(Address{second})->mutable_data_ptr());
+  });
+}
+
+}  // namespace torch_pool
