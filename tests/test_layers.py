@@ -5,8 +5,8 @@ import graphlib
 
 from support import ROOT
 
-LAYERS = ["_errors", "_loader", "_core", "_control", "_by_hand", "_tracing", "_explaining"]
-LAYERS += ["_pytorch", "_cli"]
+LAYERS = ["_errors", "_loader", "_core", "_offloading", "_control", "_by_hand", "_tracing"]
+LAYERS += ["_explaining", "_pytorch", "_cli"]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.glob("torch_pool/**/*.py")

@@ -16,6 +16,7 @@ DEFAULTS |= {
     "on_oom": "fail",
     "oom_timeout": 60,
     "spill": "off",
+    "offload": "off",
     "pinned": "on",
 }
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from torch_pool._core.devices import DeviceLike, SimulatedDevice, index_of, resolve
+from torch_pool._core.devices import Device, DeviceLike, SimulatedDevice, index_of, resolve
 from torch_pool._core.enabled import require_enabled
 from torch_pool._core.sizes import format_size
 from torch_pool._loader.extension import native
+from torch_pool._offloading.setting import offload_report
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,16 +39,25 @@ class Stats:
     ignored_driver_errors: int = 0
     driver_microseconds: int = 0
     inherited_bytes: int = 0
+    offloaded_weight_bytes: int = 0
+    offloaded_optimizer_bytes: int = 0
+    offloaded_activation_bytes: int = 0
+    offload_step_bytes: int = 0
+    offload_step_microseconds: int = 0
 
 
 def stats(device: DeviceLike = None) -> Stats:
     """The statistics of a device's pool: by default, the current device's."""
     if isinstance(device, SimulatedDevice):
-        return Stats(device=0, **resolve(device).core.stats())
+        return Stats(device=0, **_fields_of(resolve(device)))
     require_enabled()
     index = index_of(device)
-    fields = resolve(index).core.stats() if native().is_started() else native().no_stats()
+    fields = _fields_of(resolve(index)) if native().is_started() else native().no_stats()
     return Stats(device=index, **fields)
+
+
+def _fields_of(device: Device) -> dict[str, int]:
+    return device.core.stats() | offload_report(device).as_stats()
 
 
 def summary(device: DeviceLike = None) -> str:
@@ -72,7 +82,12 @@ def memory_rows(s: Stats) -> list[tuple[str, str, str, str]]:
         table.append(("paused", format_size(s.paused_bytes), "", "what resume() needs"))
     if s.inherited_bytes:
         table.append(("inherited", format_size(s.inherited_bytes), "", "from before enable()"))
-    return table
+    offloaded = [
+        (s.offloaded_weight_bytes, "weights"),
+        (s.offloaded_optimizer_bytes, "optimizer state"),
+        (s.offloaded_activation_bytes, "saved activations, in the last step"),
+    ]
+    return table + [("offloaded", format_size(size), "", text) for size, text in offloaded if size]
 
 
 def format_activity(s: Stats) -> str:
@@ -87,4 +102,9 @@ def format_activity(s: Stats) -> str:
 def format_stats(s: Stats) -> str:
     rows = (f"{name:<9}{now:>13}{peak:>13}  {text}" for name, now, peak, text in memory_rows(s))
     time = f"time in driver calls: {s.driver_microseconds / 1000:,.1f} ms"
+    if s.offload_step_bytes or s.offload_step_microseconds:
+        time += (
+            f"\noffloading in the last step: {format_size(s.offload_step_bytes)} moved,"
+            f" {s.offload_step_microseconds / 1000:,.1f} ms lost"
+        )
     return "\n".join([f"{'now':>22}{'peak':>13}", *rows, format_activity(s), time])

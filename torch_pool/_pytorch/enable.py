@@ -11,6 +11,7 @@ from torch_pool._core.gpus import missing_cuda
 from torch_pool._core.settings import parse_settings, settings_from_environment, to_native
 from torch_pool._explaining.uncaught import explain_uncaught_errors
 from torch_pool._loader.extension import native
+from torch_pool._offloading.setting import follow_offload_setting, prepare_every_gpu
 from torch_pool._pytorch.growth_warning import warn_of_growth
 from torch_pool._pytorch.install import install
 from torch_pool._tracing.recording import record_every_gpu
@@ -45,7 +46,10 @@ def enable(**settings: object) -> None:
         if not is_enabled():
             given = _DEFAULTS | (settings_from_environment() or {}) | given
             _start()
+        if given.get("offload") is not None:
+            prepare_every_gpu()
         native().configure(to_native(nccl.registration.make_safe(given)))
+        follow_offload_setting()
         if "pinned" in given:
             native().use_pinned_pool(bool(given["pinned"]))
         if "growth_warning" in given:

@@ -1,0 +1,261 @@
+"""Tests of offloading that run on a GPU and on the simulated device. Each place gives a `bench`."""
+
+import gc
+import threading
+import warnings
+
+import offload_jobs as jobs
+import pytest
+import torch
+from support import MIB
+
+import torch_pool
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This job did not fit", "ignore:Using `torch.compile"),
+    pytest.mark.filterwarnings("error:torch_pool stops offloading"),
+]
+
+
+class Bench:
+    def __init__(self, where, device):
+        self.where, self.device, self.guard = where, device, torch_pool.guard(device)
+
+    def stats(self):
+        return torch_pool.stats(self.device)
+
+    def limit(self, size, offload="1GiB"):
+        """Leave `size` bytes beside what is live now."""
+        gc.collect()
+        self.guard.empty_cache()
+        self.guard.configure(offload=offload, budget=self.stats().held_bytes + int(size))
+
+    def run(self, job):
+        """The results of the steps, and the statistics after each."""
+        torch.manual_seed(0)
+        steps = [(result.item(), self.stats()) for result in job(self.where)]
+        return [result for result, _ in steps], [stats for _, stats in steps]
+
+    def compare(self, job, share):
+        """Run it freely, and then in a share of what that took. Returns the second's statistics."""
+        start = self.stats().live_bytes
+        with torch_pool.track(device=self.device) as scope:
+            expected, _ = self.run(job)
+        self.limit(share * (scope.peak_bytes - start))
+        results, stats = self.run(job)
+        assert results == expected
+        assert all(each.held_bytes <= self.guard.budget for each in stats)
+        return stats
+
+    def close(self):
+        self.guard.configure(offload="off", budget="off")
+
+
+def has_hooks():
+    return bool(torch.nn.modules.module._global_forward_hooks)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        jobs.many_activations,
+        jobs.autocast,
+        jobs.accumulation,
+        jobs.changing_batches,
+        jobs.some_checkpoints,
+        jobs.reentrant_checkpoints,
+        jobs.own_hooks,
+        jobs.retained_graph,
+        jobs.function_transform_inside,
+        jobs.closure,
+        jobs.no_optimizer,
+    ],
+)
+def test_activations_leave_and_the_results_stay(bench, job):
+    stats = bench.compare(job, 0.75)
+    assert stats[-1].offloaded_activation_bytes > 0
+    assert stats[-1].spilled_bytes == 0
+
+
+@pytest.mark.parametrize(
+    "job", [jobs.much_state, jobs.fused_state, jobs.much_state_updated_at_once]
+)
+def test_optimizer_state_leaves_and_the_results_stay(bench, job):
+    last = bench.compare(job, 0.8)[-1]
+    assert last.offloaded_optimizer_bytes > 0
+    assert last.offloaded_weight_bytes == 0
+
+
+@pytest.mark.parametrize(
+    "job",
+    [jobs.large_model, jobs.frozen_base, jobs.frozen_base_checkpointed, jobs.tied_weights],
+)
+def test_layers_are_fetched_and_the_results_stay(bench, job):
+    last = bench.compare(job, 0.6)[-1]
+    assert last.offload_step_bytes >= 0.9 * last.offloaded_weight_bytes > 0
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        jobs.trained_weights,
+        jobs.double_backward,
+        jobs.weights_that_change_themselves,
+        jobs.saved_at_any_moment,
+        jobs.teacher_and_average,
+        jobs.compiled,
+        jobs.compiled_whole,
+    ],
+)
+def test_the_results_stay(bench, job):
+    assert any(each.host_bytes for each in bench.compare(job, 0.6))
+
+
+def test_a_job_that_fits_gets_no_hooks(bench):
+    assert not any(each.host_bytes for each in bench.compare(jobs.much_state, 1.5))
+    assert not has_hooks()
+
+
+def test_only_the_overflow_moves(bench):
+    last = bench.compare(jobs.many_activations, 0.9)[-1]
+    assert 0 < last.offloaded_activation_bytes <= 24 * MIB
+    assert last.offload_step_bytes == 2 * last.offloaded_activation_bytes
+
+
+def test_a_small_batch_among_large_ones_sends_nothing(bench):
+    bench.limit(80 * MIB)
+    _, stats = bench.run(lambda where: jobs.training(jobs.deep(where), [8192] * 4 + [4096, 8192]))
+    assert [each.offloaded_activation_bytes > 0 for each in stats[3:6]] == [True, False, True]
+
+
+def test_the_model_that_is_called_again_and_again_comes_to_the_device(bench):
+    def watch(model, inputs, output):
+        storages = [each.untyped_storage().data_ptr() for each in model.parameters()]
+        on_host.append(sum(pool.on_host(storages)))
+
+    def pipeline(where):
+        models = [jobs.wide(where) for _ in range(3)]
+        for model in models:
+            model.register_forward_hook(watch)
+        return jobs.inference(*models, calls=4)
+
+    on_host = []
+    pool = torch_pool._loader.extension.native().Offloading(bench.guard._core)
+    bench.compare(pipeline, 0.5)
+    assert on_host[-12:] == [0] * 12
+
+
+@pytest.mark.parametrize("way", ["budget", "ballast"])
+def test_memory_comes_back_within_two_steps(bench, way):
+    bench.limit(180 * MIB)
+    ballast = torch.empty(70 * MIB, dtype=torch.uint8, device=bench.where)
+    steps = jobs.training(jobs.wide(bench.where), [4] * 50)
+    for _ in range(5):
+        next(steps)
+    assert bench.stats().offloaded_optimizer_bytes > 0
+    if way == "budget":
+        bench.guard.budget = None
+    else:
+        del ballast
+    next(steps), next(steps)
+    stats = bench.stats()
+    assert stats.offloaded_optimizer_bytes + stats.spilled_bytes == 0
+    list(steps)
+    assert (bench.stats().host_bytes, has_hooks()) == (0, False)
+
+
+def test_a_lower_budget_sheds_memory_at_once(bench):
+    def job(where):
+        steps = jobs.much_state(where)
+        yield from (next(steps), next(steps))
+        if bench.guard.budget:
+            bench.guard.budget = bench.stats().live_bytes - 40 * MIB
+            assert bench.stats().held_bytes <= bench.guard.budget
+        yield from steps
+
+    expected, _ = bench.run(job)
+    bench.limit(500 * MIB)
+    results, stats = bench.run(job)
+    assert (results, stats[-2].offloaded_weight_bytes) == (expected, 0)
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_change_in_place_of_a_saved_tensor_still_raises(bench, is_early):
+    def call(block, x):
+        y = torch.exp(block(x) / 100)
+        if is_spoiling and block is model.blocks[0]:
+            y.add_(1) if is_early else kept.append(y)
+        return y
+
+    bench.limit(100 * MIB)
+    is_spoiling, kept = False, []
+    model = jobs.deep(bench.where, call=call)
+    steps = jobs.training(model, 8192)
+    for _ in range(4):
+        next(steps)
+    assert bench.stats().offloaded_activation_bytes > 0
+    is_spoiling = True
+    loss = model(jobs.batch(model, 8192)).sum()
+    for each in kept:
+        each.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("make", [jobs.deep, jobs.wide])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_an_error_in_mid_step_loses_nothing(bench, make, error):
+    def fail(module, inputs):
+        if error is KeyboardInterrupt:
+            raise error
+        torch.empty(1 << 40, device=bench.where)
+
+    def job(where):
+        model = make(where)
+        rows = 8192 if make is jobs.deep else 4
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step, result in enumerate(jobs.training(model, rows, optimizer)):
+            yield result
+            if step == 3:
+                with model.blocks[5].linear.register_forward_pre_hook(fail), pytest.raises(error):
+                    model(jobs.batch(model, rows))
+
+    bench.compare(job, 0.7)
+
+
+def test_past_the_limit_on_host_memory_comes_the_usual_error(bench):
+    bench.limit(50 * MIB, offload="16MiB")
+    with pytest.raises(torch.OutOfMemoryError):
+        bench.run(jobs.much_state)
+    assert bench.stats().host_bytes <= 16 * MIB
+
+
+def test_threads_that_run_one_model_get_the_same_results(bench):
+    def job(where):
+        def serve():
+            with torch.no_grad():
+                results.extend(model(x).sum() for _ in range(4))
+
+        model, results = jobs.wide(where, 24).eval(), []
+        x = jobs.batch(model, 4)
+        serve()
+        threads = [threading.Thread(target=serve) for _ in range(3)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        return results
+
+    assert len(bench.compare(job, 0.6)) == 16
+
+
+def test_one_warning_and_the_summary_say_what_is_offloaded(bench):
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        bench.limit(105 * MIB)
+        steps = jobs.much_state(bench.where)
+        for _ in range(jobs.STEPS):
+            next(steps)
+    [text] = [str(each.message) for each in heard]
+    assert "of optimizer state" in text
+    assert "optimizer state" in torch_pool.summary(bench.device)

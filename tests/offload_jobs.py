@@ -1,0 +1,270 @@
+"""Small jobs for the tests of offloading. Each yields a tensor for every step, to be compared."""
+
+import contextlib
+import copy
+import io
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+STEPS = 7
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(width), nn.Linear(width, width)
+
+    def forward(self, x):
+        return x + torch.tanh(self.linear(self.norm(x)))
+
+
+class Stack(nn.Module):
+    """`call` runs one block."""
+
+    def __init__(self, where, width, depth, call=lambda block, x: block(x)):
+        super().__init__()
+        with where:
+            self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
+        self.width, self.call = width, call
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.call(block, x)
+        return x
+
+
+def batch(model, rows):
+    return torch.randn(rows, model.width, device=next(model.parameters()).device)
+
+
+def deep(where, **options):
+    """Its activations take 100 MiB for 8,192 rows, and all else next to nothing."""
+    return Stack(where, 64, 16, **options)
+
+
+def wide(where, depth=8, **options):
+    """Each layer's weights take 4 MiB, and its activations next to nothing."""
+    return Stack(where, 1024, depth, **options)
+
+
+def training(model, rows, optimizer=None, backward=torch.Tensor.backward, around=None, passes=1):
+    """`rows` is a number, or a list with one for each step."""
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = optimizer or torch.optim.AdamW(trained)
+    for count in rows if isinstance(rows, list) else [rows] * STEPS:
+        for _ in range(passes):
+            with around() if around else contextlib.nullcontext():
+                loss = model(batch(model, count)).float().square().mean()
+            backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.detach()
+    yield sum(each.detach().sum() for each in trained)
+
+
+def inference(*models, calls=1):
+    for _ in range(STEPS):
+        x = batch(models[0], 4)
+        for model in models:
+            for _ in range(calls):
+                with torch.inference_mode():
+                    x = model.eval()(x)
+        yield x.sum()
+
+
+def many_activations(where):
+    return training(deep(where), 8192)
+
+
+def much_state(where):
+    return training(wide(where), 4)
+
+
+def fused_state(where):
+    model = wide(where)
+    return training(model, 4, torch.optim.AdamW(model.parameters(), fused=True))
+
+
+def much_state_updated_at_once(where):
+    model = wide(where)
+    return training(model, 4, torch.optim.AdamW(model.parameters(), foreach=True))
+
+
+def large_model(where):
+    return inference(wide(where, 24))
+
+
+def frozen_base(where, **options):
+    model = wide(where, 24, **options).requires_grad_(False)
+    for block in model.blocks:
+        block.norm.requires_grad_()
+    return training(model, 4)
+
+
+def frozen_base_checkpointed(where):
+    return frozen_base(where, call=lambda block, x: checkpoint(block, x, use_reentrant=False))
+
+
+def trained_weights(where):
+    model = wide(where, 12)
+    return training(model, 4, torch.optim.SGD(model.parameters(), lr=0.01))
+
+
+def autocast(where):
+    return training(deep(where), 8192, around=lambda: torch.autocast(where.type, torch.bfloat16))
+
+
+def accumulation(where):
+    return training(deep(where), [8192] * 5, passes=3)
+
+
+def changing_batches(where):
+    return training(deep(where), [8192, 4096, 8192, 6000, 8000, 1000, 8192, 7000])
+
+
+def some_checkpoints(where, is_reentrant=False):
+    def call(block, x):
+        if block in model.blocks[1::3]:
+            return checkpoint(block, x, use_reentrant=is_reentrant)
+        return block(x)
+
+    model = deep(where, call=call)
+    return training(model, 8192)
+
+
+def reentrant_checkpoints(where):
+    return some_checkpoints(where, is_reentrant=True)
+
+
+def own_hooks(where):
+    """They round what is saved, so the results show whether they ran."""
+
+    def call(block, x):
+        if block not in model.blocks[::2]:
+            return block(x)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda saved: (saved.half(), saved.dtype), lambda pair: pair[0].to(pair[1])
+        ):
+            return block(x)
+
+    model = deep(where, call=call)
+    return training(model, 8192)
+
+
+def retained_graph(where):
+    def twice(loss):
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    return training(deep(where), 8192, backward=twice)
+
+
+def double_backward(where):
+    def with_penalty(loss):
+        [gradient] = torch.autograd.grad(loss, model.blocks[0].linear.weight, create_graph=True)
+        (loss + gradient.square().sum()).backward()
+
+    model = deep(where)
+    return training(model, [8192] * 5, backward=with_penalty)
+
+
+def function_transform_inside(where):
+    def call(block, x):
+        slope = torch.func.grad(lambda row: block(row).sum())(x[0].detach())
+        return block(x) + slope
+
+    return training(deep(where, call=call), 8192)
+
+
+def tied_weights(where):
+    model = wide(where, 24)
+    for block in model.blocks[1::4]:
+        block.linear.weight = model.blocks[2].linear.weight
+    return inference(model)
+
+
+def weights_that_change_themselves(where):
+    """Some through `.data`, which PyTorch does not notice, and some before their own call."""
+
+    def call(block, x):
+        if block in model.blocks[::5]:
+            block.linear.weight.data.mul_(0.9)
+        return block(x)
+
+    def change(module, inputs):
+        module.weight.data.mul_(1.01)
+
+    model = wide(where, 24, call=call)
+    for block in model.blocks[1::5]:
+        block.linear.register_forward_pre_hook(change)
+    yield from inference(model)
+    yield sum(each.detach().sum() for each in model.parameters())
+
+
+def saved_at_any_moment(where):
+    def save(*ignored):
+        torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+        file.seek(0)
+        weights, state = torch.load(file, map_location="cpu")
+        sums.append(sum(each.sum() for each in weights.values()))
+        sums.extend(each["exp_avg"].sum() for each in state["state"].values())
+
+    model, sums = wide(where, 4), []
+    optimizer = torch.optim.AdamW(model.parameters())
+    model.blocks[2].register_forward_hook(save)
+    optimizer.register_step_pre_hook(save)
+    yield from training(model, [4] * 4, optimizer)
+    yield from sums
+
+
+def closure(where):
+    model = deep(where)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        loss = model(batch(model, 8192)).square().mean()
+        loss.backward()
+        return loss.detach()
+
+    return (optimizer.step(step) for _ in range(STEPS))
+
+
+def no_optimizer(where):
+    model = deep(where)
+    for _ in range(STEPS):
+        loss = model(batch(model, 8192)).square().mean()
+        gradients = torch.autograd.grad(loss, list(model.parameters()))
+        with torch.no_grad():
+            torch._foreach_sub_(list(model.parameters()), gradients, alpha=0.01)
+        yield loss.detach()
+
+
+def teacher_and_average(where):
+    student, teacher = wide(where, 4), wide(where, 8).eval()
+    average, optimizer = copy.deepcopy(student), torch.optim.AdamW(student.parameters())
+    for _ in range(STEPS):
+        x = batch(student, 4)
+        with torch.no_grad():
+            wanted = teacher(x)
+        nn.MSELoss()(student(x), wanted).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            torch._foreach_lerp_(list(average.parameters()), list(student.parameters()), 0.1)
+        yield sum(each.detach().sum() for each in average.parameters())
+
+
+def compiled(where):
+    model = deep(where)
+    torch.compiler.reset()
+    for block in model.blocks:
+        block.compile(backend="aot_eager")
+    return training(model, 8192)
+
+
+def compiled_whole(where):
+    torch.compiler.reset()
+    return training(torch.compile(wide(where, 4), backend="aot_eager"), 4)

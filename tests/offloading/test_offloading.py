@@ -1,0 +1,68 @@
+"""Real models, whose CPU tensors live in the pool of a simulated device."""
+
+import ctypes
+import gc
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+from offload_cases import *  # noqa: F403
+from offload_cases import Bench
+from support import compile_library
+
+import torch_pool
+from torch_pool._loader.extension import native
+from torch_pool._offloading import setting
+from torch_pool._offloading.offloader import Offloader
+
+ALLOCATE = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
+FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+# PyTorch keeps a few tensors for good, so this outlives every test.
+OWNERS = {}
+
+
+@FREE
+def free(address):
+    OWNERS.pop(address).free(address)
+
+
+@pytest.fixture(scope="session")
+def route(tmp_path_factory):
+    torch_folder = Path(torch.__file__).parent
+    flags = ["-std=c++20", f"-I{torch_folder}/include", f"-I{sysconfig.get_path('include')}"]
+    library = compile_library(
+        Path(__file__).with_name("cpu_allocator.cpp"),
+        tmp_path_factory.mktemp("allocator") / "cpu.so",
+        *flags,
+        f"-L{torch_folder}/lib",
+        "-lc10",
+    )
+    return ctypes.CDLL(str(library)).route
+
+
+@pytest.fixture
+def bench(route, monkeypatch):
+    device = torch_pool.SimulatedDevice("2GiB", headroom=0)
+    memory = native().MemoryManager(device._device.core)
+
+    @ALLOCATE
+    def allocate(size):
+        try:
+            address = memory.allocate(size, 0)
+        except torch.OutOfMemoryError:
+            return None
+        OWNERS[address] = memory
+        return address
+
+    offloader = Offloader(device._device, torch.device("cpu"))
+    monkeypatch.setitem(setting._offloaders, device._device, offloader)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Its other threads would wait for the GIL to allocate.
+    route(allocate, free)
+    made = Bench(torch.device("cpu"), device)
+    yield made
+    made.close()
+    route(None, free)
+    torch.set_num_threads(threads)
+    gc.collect()
