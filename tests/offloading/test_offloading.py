@@ -9,6 +9,7 @@ import pytest
 import torch
 from offload_cases import *  # noqa: F403
 from offload_cases import Bench
+from offload_libraries import *  # noqa: F403
 from support import compile_library
 
 import torch_pool

@@ -38,6 +38,16 @@ def test_a_pause_waits_for_queued_work_and_keeps_every_size():
     assert all(torch.equal(a.cpu(), b) for a, b in zip(tensors, expected, strict=True))
 
 
+def test_a_paused_tensor_can_be_read_and_written():
+    with torch_pool.region("touched"):
+        tensor = mebibytes(70, 1)
+    torch_pool.pause("touched")
+    tensor += 1
+    assert "2, 2, 2" in repr(tensor)
+    torch_pool.resume("touched")
+    assert (tensor == 2).all()
+
+
 def test_a_graph_captured_in_a_region_pauses_with_it():
     source, graph = torch.ones(16 * MIB, device="cuda"), torch.cuda.CUDAGraph()
     with torch_pool.region("graph"), torch.cuda.graph(graph):

@@ -1,0 +1,66 @@
+"""The cases that the simulated device has too, and what only a GPU can show."""
+
+import os
+
+import offload_jobs as jobs
+import pytest
+import torch
+from gpu_support import keep_busy
+from offload_cases import *  # noqa: F403
+from offload_cases import Bench
+from offload_libraries import *  # noqa: F403
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.setitem(os.environ, "CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    made = Bench(torch.device("cuda", 0), 0)
+    torch.use_deterministic_algorithms(True)
+    # The workspaces of cuBLAS are no part of a job's own size.
+    list(jobs.training(jobs.wide(made.where, 1), [4]))
+    yield made
+    torch.use_deterministic_algorithms(False)
+    made.close()
+
+
+@pytest.mark.parametrize("make", [jobs.deep, jobs.wide])
+def test_with_a_slow_side_stream(bench, make):
+    def call(block, x):
+        if block not in model.blocks[::3]:
+            return block(x)
+        main = torch.cuda.current_stream()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            keep_busy(0.005)
+            y = block(x)
+        main.wait_stream(side)
+        x.record_stream(side)
+        y.record_stream(main)
+        return y
+
+    def job(where):
+        nonlocal model
+        model = make(where, call=call)
+        yield from jobs.training(model, 8192 if make is jobs.deep else 4)
+        model = None
+
+    model, side = None, torch.cuda.Stream()
+    list(job(bench.where))
+    assert any(each.host_bytes for each in bench.compare(job, 0.7))
+
+
+def test_a_graph_is_captured_and_replayed_beside_offloaded_weights(bench):
+    def job(where):
+        model, graph = jobs.wide(where, 24).eval(), torch.cuda.CUDAGraph()
+        x = jobs.batch(model, 4)
+        with torch.no_grad():
+            yield from (model(x).sum() for _ in range(4))
+            bench.guard.budget = bench.guard.budget and bench.guard.budget + (80 << 20)
+            with torch.cuda.graph(graph):
+                y = model(x)
+            for _ in range(3):
+                graph.replay()
+                yield y.sum() + model(x).sum()
+
+    torch.manual_seed(0)
+    assert any(each.offloaded_weight_bytes for each in bench.compare(job, 0.4))
