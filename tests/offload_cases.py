@@ -86,6 +86,32 @@ def test_optimizer_state_leaves_and_the_results_stay(bench, job):
     assert last.offloaded_weight_bytes == 0
 
 
+@pytest.mark.parametrize("name", ["Adadelta", "Adagrad", "Adamax", "NAdam", "RMSprop", "SGD"])
+def test_a_step_in_pieces_moves_the_state_once_each_way(bench, name):
+    def job(where):
+        model = jobs.wide(where, 3)
+        groups = [
+            {"params": each.parameters(), "lr": 0.001 * at}
+            for at, each in enumerate(model.blocks, 1)
+        ]
+        optimizer = getattr(torch.optim, name)(
+            groups, **({"momentum": 0.9} if name == "SGD" else {})
+        )
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+        def backward(loss):
+            # It is there at the peak, and leaves room for the step.
+            _ballast = torch.empty(64 * MIB, dtype=torch.uint8, device=where)
+            loss.backward()
+
+        for result in jobs.training(model, [4] * 4, optimizer, backward):
+            yield result
+            schedule.step()
+
+    last = bench.compare(job, 0.9)[-1]
+    assert last.offload_step_bytes >= 2 * last.offloaded_optimizer_bytes > 0
+
+
 @pytest.mark.parametrize(
     "job",
     [jobs.large_model, jobs.frozen_base, jobs.frozen_base_checkpointed, jobs.tied_weights],
@@ -170,13 +196,14 @@ def test_a_lower_budget_sheds_memory_at_once(bench):
         yield from (next(steps), next(steps))
         if bench.guard.budget:
             bench.guard.budget = bench.stats().live_bytes - 40 * MIB
-            assert bench.stats().held_bytes <= bench.guard.budget
+            stats = bench.stats()
+            assert stats.held_bytes <= bench.guard.budget
+            assert stats.offloaded_optimizer_bytes >= 40 * MIB > stats.offloaded_weight_bytes
         yield from steps
 
     expected, _ = bench.run(job)
     bench.limit(500 * MIB)
-    results, stats = bench.run(job)
-    assert (results, stats[-2].offloaded_weight_bytes) == (expected, 0)
+    assert bench.run(job)[0] == expected
 
 
 @pytest.mark.parametrize("is_early", [False, True])

@@ -113,7 +113,11 @@ def _diffusers(model: torch.nn.Module) -> None:
     from diffusers.hooks import apply_group_offloading
 
     apply_group_offloading(
-        model, torch.device("cuda"), offload_type="block_level", num_blocks_per_group=1, use_stream=True
+        model,
+        torch.device("cuda"),
+        offload_type="block_level",
+        num_blocks_per_group=1,
+        use_stream=True,
     )
 
 

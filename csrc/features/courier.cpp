@@ -22,12 +22,13 @@ bool Courier::can_send(Address block) {
 std::shared_ptr<Courier::Parcel> Courier::send(Address block, Bytes size, Stream stream) {
   const std::scoped_lock sending(mutex_);
   auto parcel = std::make_shared<Parcel>();
+  parcel->from = block;
   parcel->size = size;
   if (!can_send(block) || !find_room(*parcel)) return nullptr;
   const Stream out = start(Way::out, stream);
   follow_owner(out, block, stream);
   Arena::Lock lock = arena_.lock();
-  arena_.note_use(*arena_.live().find(block), {&driver_, out});
+  notes_of(*arena_.live().find(block)).uses.push_back({&driver_, out});
   lock.unlock();
   // A fetch may still be reading what the pages held before.
   if (const std::optional<Stream> in = streams_[1]) follow(out, *in);
@@ -36,6 +37,19 @@ std::shared_ptr<Courier::Parcel> Courier::send(Address block, Bytes size, Stream
   }
   parcel->sent = end_of(out);
   return parcel;
+}
+
+void Courier::await_sent(const Parcel& parcel, Address block, Stream stream) {
+  const std::optional<Stream> out = copy_under(mutex_, streams_)[0];
+  if (!out || block != parcel.from) return;
+  driver_.stream_wait(stream, parcel.sent->handle());
+  const Arena::Lock lock = arena_.lock();
+  Block* live = arena_.live().find(block);
+  if (live == nullptr || stream_of(*live) != stream || !has_uses(*live)) return;
+  // Each parcel of the block has left a note, so a later one that is still under way keeps its own.
+  std::vector<Use>& uses = notes_of(*live).uses;
+  const auto found = std::ranges::find(uses, Use{&driver_, *out});
+  if (found != uses.end()) uses.erase(found);
 }
 
 std::shared_ptr<Event> Courier::fetch(const Parcel& parcel, Address to, Stream stream) {
@@ -65,8 +79,6 @@ std::shared_ptr<Event> Courier::copy_out(Address to, Range from, Stream stream) 
   }
   return end_of(out);
 }
-
-void Courier::wait(Stream stream, const Event& end) { driver_.stream_wait(stream, end.handle()); }
 
 bool Courier::was_used_within(std::chrono::seconds time) {
   const auto last = copy_under(mutex_, last_used_);

@@ -19,6 +19,7 @@ class Courier {
     std::vector<HostCopy> parts;  ///< Their ranges count from zero.
     std::vector<std::shared_ptr<HostPage>> pages;
     std::shared_ptr<Event> sent;
+    Address from{};
     Bytes size = 0;
   };
 
@@ -33,6 +34,9 @@ class Courier {
   /// Copies the first `size` bytes of a live block, after the work queued on `stream`. The block
   /// may be freed at once. Null unless `can_send`, or if the host has no room.
   [[nodiscard]] std::shared_ptr<Parcel> send(Address block, Bytes size, Stream stream);
+  /// If `block` is of `stream`, later work there waits for its parcel. Once it is freed, that
+  /// stream can then reuse it at once, and not at a time that differs from step to step.
+  void await_sent(const Parcel& parcel, Address block, Stream stream);
 
   // Each of these starts after the work queued on `stream`, and returns the event of its end. Both
   // ends must stay live until that has been waited for.
@@ -42,9 +46,6 @@ class Courier {
   [[nodiscard]] std::shared_ptr<Event> copy_in(Address to, Range from, Stream stream);
   /// Into such a block.
   [[nodiscard]] std::shared_ptr<Event> copy_out(Address to, Range from, Stream stream);
-
-  /// Later work on `stream` waits for a copy.
-  void wait(Stream stream, const Event& end);
 
   /// Whether it has copied anything in the last `time`.
   [[nodiscard]] bool was_used_within(std::chrono::seconds time);

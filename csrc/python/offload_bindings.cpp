@@ -29,12 +29,8 @@ class Transfer {
   Transfer& operator=(const Transfer&) = delete;
   /// The block's stream must not reuse it while the copy is still under way.
   ~Transfer() {
-    if (in_forked_child()) {
-      std::ignore = new std::shared_ptr<Event>(std::move(end_));  // Its driver cannot be locked.
-      return;
-    }
+    if (in_forked_child() || is_awaited_) return;
     Driver& driver = pool_.driver();
-    if (is_awaited_) return;
     driver.attempt([&] {
       const bool can_wait = driver.is_lasting(stream_) && !driver.is_capturing(stream_);
       can_wait ? driver.stream_wait(stream_, end_->handle()) : end_->host_wait();
@@ -44,7 +40,7 @@ class Transfer {
   /// Later work on `stream` waits for the copy, and may use the block.
   void join(Stream stream) {
     if (stream == stream_ && is_awaited_) return;
-    pool_.courier().wait(stream, *end_);
+    pool_.driver().stream_wait(stream, end_->handle());
     if (stream == stream_) {
       is_awaited_ = true;
     } else {
@@ -113,14 +109,11 @@ void bind_residence(OffloadingClass& type) {
       });
 }
 
-void bind_courier(py::module_& module, OffloadingClass& type) {
+using Number = std::uintptr_t;
+
+void bind_parcels(py::module_& module, OffloadingClass& type) {
   using Parcel = Courier::Parcel;
-  using Number = std::uintptr_t;
   const py::class_<Parcel, std::shared_ptr<Parcel>> parcel(module, "Parcel", py::module_local());
-  py::class_<Transfer>(module, "Transfer", py::module_local())
-      .def("join", [](Transfer& self, Number stream) { self.join(Stream{stream}); }, ReleaseGil());
-  // The last argument of a transfer owns its block.
-  const py::keep_alive<0, 1> keep_pool;
   type.def(
           "can_send",
           [](Offloading& self, Number at) { return self.pool().courier().can_send(Address{at}); },
@@ -130,32 +123,40 @@ void bind_courier(py::module_& module, OffloadingClass& type) {
           [](Offloading& self, Number block, Bytes size, Number stream) {
             return self.pool().courier().send(Address{block}, size, Stream{stream});
           },
-          ReleaseGil(), keep_pool)
+          ReleaseGil(), py::keep_alive<0, 1>())
+      .def(
+          "await_sent",
+          [](Offloading& self, const Parcel& sent, Number block, Number stream) {
+            self.pool().courier().await_sent(sent, Address{block}, Stream{stream});
+          },
+          ReleaseGil())
       .def(
           "fetch",
           [](Offloading& self, const Parcel& from, Number to, Number stream, py::handle /*owner*/) {
-            return std::make_unique<Transfer>(
-                self.pool(), self.pool().courier().fetch(from, Address{to}, Stream{stream}),
-                Address{to}, Stream{stream});
-          },
-          ReleaseGil(), keep_pool, py::keep_alive<0, 5>())
-      .def(
-          "copy_in",
-          [](Offloading& self, Number to, Number from, Bytes size, Number stream,
-             py::handle /*owner*/) {
-            auto end =
-                self.pool().courier().copy_in(Address{to}, {Address{from}, size}, Stream{stream});
+            const auto end = self.pool().courier().fetch(from, Address{to}, Stream{stream});
             return std::make_unique<Transfer>(self.pool(), end, Address{to}, Stream{stream});
           },
-          ReleaseGil(), keep_pool, py::keep_alive<0, 6>())
-      .def(
-          "copy_out",
-          [](Offloading& self, Number to, Number from, Bytes size, Number stream) {
-            Courier& courier = self.pool().courier();
-            courier.wait(Stream{stream},
-                         *courier.copy_out(Address{to}, {Address{from}, size}, Stream{stream}));
-          },
-          ReleaseGil());
+          ReleaseGil(), py::keep_alive<0, 1>(), py::keep_alive<0, 5>());
+}
+
+/// The last argument of each owns the block on the device.
+void bind_copies(py::module_& module, OffloadingClass& type) {
+  py::class_<Transfer>(module, "Transfer", py::module_local())
+      .def("join", [](Transfer& self, Number stream) { self.join(Stream{stream}); }, ReleaseGil());
+  const auto bind = [&](const char* name, auto copy, bool is_inward) {
+    type.def(
+        name,
+        [=](Offloading& self, Number to, Number from, Bytes size, Number stream,
+            py::handle /*owner*/) {
+          const auto end =
+              (self.pool().courier().*copy)(Address{to}, {Address{from}, size}, Stream{stream});
+          return std::make_unique<Transfer>(self.pool(), end, Address{is_inward ? to : from},
+                                            Stream{stream});
+        },
+        ReleaseGil(), py::keep_alive<0, 1>(), py::keep_alive<0, 6>());
+  };
+  bind("copy_in", &Courier::copy_in, true);
+  bind("copy_out", &Courier::copy_out, false);
 }
 
 void bind_overflow(OffloadingClass& type) {
@@ -195,10 +196,17 @@ void bind_offloading(py::module_& module) {
   OffloadingClass type(module, "Offloading", py::module_local());
   type.def(py::init<std::shared_ptr<Guard>>())
       .def(
-          "is_on", [](Offloading& self) { return self.pool().settings().offload.has_value(); },
+          "host_limit",
+          [](Offloading& self) {
+            return self.pool()
+                .settings()
+                .offload.value_or(Quantity{})
+                .of(self.pool().driver().traits().capacity);
+          },
           ReleaseGil());
   bind_residence(type);
-  bind_courier(module, type);
+  bind_copies(module, type);
+  bind_parcels(module, type);
   bind_overflow(type);
   // Every view of each storage then uses the other's memory.
   module.def("swap_storages", [](std::uintptr_t first, std::uintptr_t second) {

@@ -1,4 +1,8 @@
-"""Sends the earliest saved activations to the host, and fetches them ahead of the backward pass."""
+"""Sends the earliest saved activations to the host, and fetches them ahead of the backward pass.
+
+A copy starts as soon as its tensor is found, but the memory is let go only when the pass needs it.
+Both go by counts of bytes and never by a clock, so each step repeats the pool's layout of the last.
+"""
 
 from __future__ import annotations
 
@@ -6,101 +10,43 @@ import functools
 import threading
 import weakref
 from collections import deque
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import torch
 
+from torch_pool._offloading.activation import Activation
 from torch_pool._offloading.bus import Bus, Storage
-from torch_pool._offloading.saved import Search, StandIn
+from torch_pool._offloading.passes import Forecast, Pass, last_early_check
+from torch_pool._offloading.saved import Search, StandIn, nodes_of
 from torch_pool._offloading.shield import is_in_backward, unseen
 
-if TYPE_CHECKING:
-    from torch_pool import _native
-
-# What the last modules of a pass save is in use at its peak, so sending it would gain nothing.
-_EARLY_SHARE = 0.85
 # A node of the backward pass makes gradients of about the size of what it has saved.
 _GRADIENTS_AT_ONCE = 3
+# The search takes the host's time. So it ends when it has found this many times what has to go.
+_FOUND_PER_SENT = 1.2
+
+_Queue = deque["weakref.ref[Activation]"]
 
 
-@dataclass
-class Pass:
-    """What one forward and backward pass took. The next one of its model is foretold from it."""
+class _Current:
+    """A pass that is under way."""
 
-    saved: list[int] = field(default_factory=list)  # The bytes so far, after each module's call.
-    rise: int = 0  # Of the need, from its start to its peak.
+    def __init__(self, bus: Bus, like: Pass, keep: Callable[[Pass], None]) -> None:
+        self.forecast, self.record, self.keep = Forecast(like), Pass(), keep
+        self.search: Search | None = Search(bus)
+        self.by_storage: dict[int, weakref.ref[Activation]] = {}
+        self.unsent: _Queue = deque()
+        self.leaving: _Queue = deque()  # Their copies have started.
+        self.checks = self.saved = self.largest = self.sent = self.released = 0
+        self.unsearched = 0  # An estimate of the early bytes that were saved after the search.
+        self.is_backward = self.has_run_short = False
+        bus.pool.take_rise()
+        self.start = self.need = bus.pool.need()  # At its start, and at the latest check.
+        self.spare = bus.spare()
 
-
-class _Activation:
-    """One saved storage. It lives as long as the graph has a stand-in for it."""
-
-    def __init__(self, bus: Bus, storage: Storage, call: int, largest: int) -> None:
-        self._bus = bus
-        self.size, self.call = storage.nbytes(), call
-        self.largest = max(largest, self.size)  # Of those that were saved up to this one.
-        self.storage: Storage | None = storage
-        self._original = weakref.ref(storage)
-        self._parcel: _native.Parcel | None = None
-        self._arrival: _native.Transfer | None = None
-        self._is_early = False
-
-    def __del__(self) -> None:
-        self._count(-1)
-        self.storage = self._arrival = None
-        self._bus.spare()
-
-    def _count(self, sign: int) -> None:
-        if self.storage is None:
-            self._bus.away += sign * self.size
-        elif self._is_early:
-            self._bus.sendable += sign * self.size
-
-    def _become(self, storage: Storage | None) -> None:
-        self._count(-1)
-        self.storage = storage
-        self._count(1)
-
-    def mark(self, is_early: bool) -> None:
-        self._count(-1)
-        self._is_early = is_early
-        self._count(1)
-
-    def send(self) -> bool:
-        """Let go of its device memory. False if it has none, or the host has no room."""
-        bus = self._bus
-        if self.storage is None or self.storage.nbytes() != self.size:
-            return False
-        if self._parcel is None:
-            self._parcel = bus.pool.send(self.storage.data_ptr(), self.size, bus.stream())
-            if self._parcel is None:
-                return False
-            bus.moved += self.size
-        self._arrival = None
-        self._become(None)
-        bus.spare()
-        return True
-
-    def fetch(self) -> Storage:
-        """Start to bring it back, unless it is here or the job has kept it alive itself."""
-        if self.storage is not None:
-            return self.storage
-        bus = self._bus
-        if (storage := self._original()) is None:
-            assert self._parcel is not None
-            storage = bus.allocate(self.size)
-            self._arrival = bus.pool.fetch(self._parcel, storage.data_ptr(), bus.stream(), storage)
-            bus.moved += self.size
-        self._become(storage)
-        bus.spare()
-        return storage
-
-    def take(self) -> Storage:
-        """For use on the current stream."""
-        storage = self.fetch()
-        if self._arrival is not None:
-            self._arrival.join(self._bus.stream())
-        return storage
+    def last_early_check(self) -> float:
+        foretold = 0 if self.is_backward else len(self.forecast.like.peaks)
+        return last_early_check(max(self.checks, foretold))
 
 
 class Activations:
@@ -108,143 +54,175 @@ class Activations:
 
     def __init__(self, bus: Bus, lock: threading.RLock) -> None:
         self._bus, self._lock = bus, lock
-        self._alive: weakref.WeakValueDictionary[int, _Activation] = weakref.WeakValueDictionary()
+        self._alive: weakref.WeakValueDictionary[int, Activation] = weakref.WeakValueDictionary()
         self._count = 0
-        self._away: list[weakref.ref[_Activation]] = []  # The earliest first.
+        self._away: _Queue = deque()  # The earliest first.
+        self._unsearched = 0  # The part of the bus's sendable bytes that is only an estimate.
         self._kept_free = 0  # Beside fetches, after they have taken too much.
+        self._now: _Current | None = None
         self.sent = 0  # The most in one pass, since the step began.
-        self._pass: Pass | None = None
-        self._start(Pass())
-
-    def _start(self, like: Pass) -> None:
-        self._like = like
-        self._search = Search(self._bus)
-        self._by_storage: dict[int, weakref.ref[_Activation]] = {}
-        self._unsent: deque[weakref.ref[_Activation]] = deque()
-        self._saved = self._largest = self._gone = 0
-        self._has_unpacked = False
 
     @property
     def is_going_forward(self) -> bool:
-        return self._pass is not None and not self._has_unpacked and bool(self._alive)
+        return self._now is not None and not self._now.is_backward and bool(self._alive)
 
-    def begin(self, like: Pass) -> Pass:
-        """Begin a pass like an earlier one. Returns its record, which is whole after `end`."""
-        self.end()
-        self._start(like)
-        self._bus.pool.take_rise()
-        self._spare_at_start = self._bus.spare()
-        self._pass = Pass()
-        return self._pass
+    def begin(self, like: Pass, keep: Callable[[Pass], None]) -> None:
+        """`keep` gets its record, if that is the better one to foretell the next pass from."""
+        self._now = _Current(self._bus, like, keep)
 
     def end(self) -> None:
-        if self._pass is not None:
-            self._pass.rise = self._bus.pool.take_rise()
-        self._pass = None
-
-    def after_module(self, output: object) -> None:
-        """Take over what the module has saved, and send as much as the pass will be over."""
-        if self._pass is None or self._has_unpacked:
-            return
-        call = len(self._pass.saved)
-        for slot, storage in self._search.new_behind(output):
-            take = functools.partial(self._take, self._activation_for(storage, call))
-            # The hooks stay with the graph, so they must not hold the activation themselves.
-            waiting = [take]
-            slot.register_hooks(functools.partial(self._pack, waiting), _unpack)
-        self._pass.saved.append(self._saved)
-        if call < len(self._like.saved) and self._like.saved[call] > 0:
-            # A larger batch saves more from its first layer on.
-            rise = self._like.rise * self._saved // self._like.saved[call]
-            self._send(rise - self._spare_at_start - self._gone, self._last_early_call())
-
-    def _pack(self, waiting: list[functools.partial[Storage]], tensor: torch.Tensor) -> StandIn:
-        return StandIn(self._bus, waiting.pop(), tensor)
-
-    def _activation_for(self, storage: Storage, call: int) -> _Activation:
-        known = self._by_storage.get(storage._cdata)
-        activation = known and known()
-        # One that was sent may have been changed since, or be another at the same address.
-        if activation is not None and activation.storage is storage:
-            return activation
-        activation = _Activation(self._bus, storage, call, self._largest)
-        activation.mark(not self._like.saved or call <= self._last_early_call())
-        self._bus.spare()
-        self._largest = activation.largest
-        self._saved += activation.size
-        self._count += 1
-        self._alive[self._count] = activation
-        self._by_storage[storage._cdata] = weakref.ref(activation)
-        self._unsent.append(weakref.ref(activation))
-        return activation
-
-    def _last_early_call(self) -> float:
-        calls = len(self._pass.saved) if self._pass else 0
-        return _EARLY_SHARE * max(calls, 0 if self._has_unpacked else len(self._like.saved)) - 1
-
-    def _send(self, size: int, last_call: float) -> int:
-        """The earliest that are still here, until `size` bytes have gone. Returns how many did."""
-        gone = 0
-        while gone < size and self._unsent:
-            activation = self._unsent[0]()
-            if activation is not None and activation.call > last_call:
-                break
-            if activation is not None and activation.send():
-                gone += activation.size
-                self._away.append(self._unsent[0])
-            self._unsent.popleft()
-        self._gone += gone
-        self.sent = max(self.sent, self._gone)
-        return gone
-
-    def note_demoted(self, size: int) -> None:
-        """That much less has to be sent in this pass."""
-        if self._pass is not None:
-            self._spare_at_start += size
-
-    def shed(self, size: int, late_too: bool = False) -> bool:
-        """Make room at once, for a request that has failed."""
-        if not self._has_unpacked and not late_too:
-            return self._send(size, self._last_early_call()) > 0
-        gone = 0
-        for activation in list(self._alive.values()):
-            if gone >= size or (activation.call > self._last_early_call() and not late_too):
-                break
-            if activation.send():
-                gone += activation.size
-                self._away.append(weakref.ref(activation))
-        if self._has_unpacked and gone:
-            self._kept_free += size
-        return gone > 0
-
-    def _take(self, activation: _Activation) -> Storage:
-        with self._lock:
-            if self._pass is not None and not self._has_unpacked and is_in_backward():
-                self._has_unpacked = True
-                for each in list(self._alive.values()):
-                    each.mark(each.call <= self._last_early_call())
-            storage = activation.take()
-            if self._away and is_in_backward():
-                self._fetch_ahead(_GRADIENTS_AT_ONCE * activation.largest + self._kept_free)
-            return storage
-
-    def _fetch_ahead(self, kept_free: int) -> None:
-        """The latest first, as far as there is room."""
-        while self._away:
-            activation = self._away[-1]()
-            if activation is not None and activation.storage is None:
-                if activation.size + kept_free > self._bus.spare():
-                    return
-                self._away.pop()
-                activation.fetch()
-            else:
-                self._away.pop()
+        now, self._now = self._now, None
+        if now is not None:
+            self._note_peak(now)
+            self._estimate(0)
+            if now.has_run_short or not now.forecast.is_better_than(now.record):
+                now.keep(now.record)
 
     def close_step(self) -> None:
         self.end()
         self.sent = 0
-        self._away = [each for each in self._away if each() is not None]
+        self._away = deque(each for each in self._away if each() is not None)
         self._kept_free -= self._kept_free // 64
+
+    # The forward pass
+
+    def check(self, output: object) -> None:
+        """Call now and then with a module's output."""
+        if (now := self._now) is None or now.is_backward:
+            return
+        self._note_peak(now)
+        check, forecast = now.checks, now.forecast
+        now.checks += 1
+        if now.search is not None:
+            self._take_over(now, now.search.new_behind(output), check)
+            forecast.learn(check, now.saved)
+        wanted = forecast.peak() - now.spare
+        self._send(now, wanted - now.sent)
+        self._release(now, forecast.peak_after(check) - now.spare - now.released)
+        if now.search and forecast.is_trusted_at(check) and now.saved >= _FOUND_PER_SENT * wanted:
+            now.search, now.unsearched = None, max(0, forecast.early() - now.saved)
+            now.record.early = now.saved + now.unsearched
+            self._estimate(now.unsearched)
+        if now.search is None and (nodes := nodes_of(output)):
+            # No stand-in will say that the backward pass has come this far.
+            nodes[0].register_prehook(functools.partial(self._passing, weakref.ref(now), check))
+
+    def _note_peak(self, now: _Current) -> None:
+        peak = now.need + self._bus.pool.take_rise() - now.start
+        now.need = self._bus.pool.need()
+        if now.checks:
+            now.record.peaks.append(peak)
+
+    def _estimate(self, unsearched: int) -> None:
+        self._bus.sendable += unsearched - self._unsearched
+        self._unsearched = unsearched
+        self._bus.spare()
+
+    def _take_over(self, now: _Current, found: list[tuple[object, Storage]], check: int) -> None:
+        for slot, storage in found:
+            version = slot.data._version  # type: ignore[attr-defined]
+            known = now.by_storage.get(storage._cdata)
+            activation = known() if known else None
+            if activation is None or not activation.is_of(storage, version):
+                activation = Activation(self._bus, storage, version, check, now.largest)
+                activation.mark(not now.forecast.like.peaks or check <= now.last_early_check())
+                now.largest, now.saved = activation.largest, now.saved + activation.size
+                self._count += 1
+                self._alive[self._count] = activation
+                now.by_storage[storage._cdata] = weakref.ref(activation)
+                now.unsent.append(weakref.ref(activation))
+            # The hooks stay with the graph, so they must not hold the activation themselves.
+            waiting = [functools.partial(self._take, activation)]
+            slot.register_hooks(functools.partial(self._pack, waiting), _unpack)  # type: ignore[attr-defined]
+        now.record.saved.append(now.saved)
+        self._bus.spare()
+
+    def _pack(self, waiting: list[functools.partial[Storage]], tensor: torch.Tensor) -> StandIn:
+        return StandIn(self._bus, waiting.pop(), tensor)
+
+    def _send(self, now: _Current, size: int) -> None:
+        goal, last = now.sent + size, now.last_early_check()
+        while now.sent < goal and now.unsent:
+            activation = now.unsent[0]()
+            if activation is not None and activation.check > last:
+                return
+            if activation is not None and activation.send():
+                now.sent += activation.size
+                now.leaving.append(now.unsent[0])
+            now.unsent.popleft()
+            self.sent = max(self.sent, now.sent)
+
+    def _release(self, now: _Current, size: int) -> bool:
+        before = now.released
+        if size > 0 and now.leaving:
+            with self._bus.stopwatch.waiting():
+                while now.released < before + size and now.leaving:
+                    activation = now.leaving.popleft()()
+                    if activation is not None and activation.release():
+                        now.released += activation.size
+                        self._away.append(weakref.ref(activation))
+        return now.released > before
+
+    # A request has failed
+
+    def note_demoted(self, size: int) -> None:
+        """That much less has to be sent in this pass."""
+        if self._now is not None:
+            self._now.spare += size
+
+    def shed(self, size: int, late_too: bool = False) -> bool:
+        if (now := self._now) is not None:
+            now.has_run_short = True
+        if now is not None and not now.is_backward and not late_too:
+            self._send(now, size - (now.sent - now.released))
+            return self._release(now, size)
+        gone, last = 0, now.last_early_check() if now and not late_too else float("inf")
+        for activation in list(self._alive.values()):
+            if gone < size and activation.check <= last and activation.send():
+                gone += activation.size * activation.release()
+                self._away.append(weakref.ref(activation))
+        self._kept_free += size if gone and now and now.is_backward else 0
+        return gone > 0
+
+    # The backward pass
+
+    def _turn_back(self) -> None:
+        if (now := self._now) is None or now.is_backward:
+            return
+        now.is_backward, last = True, last_early_check(now.checks)
+        for each in list(self._alive.values()):
+            each.mark(each.check <= last)
+        if now.search is not None and last >= 0:
+            now.record.early = now.record.saved[int(last)]
+
+    def _passing(self, current: weakref.ref[_Current], check: int, gradients: object) -> None:
+        with self._lock:
+            if (now := current()) is not None and not self._bus.is_capturing():
+                self._turn_back()
+                searched, last = len(now.record.saved), now.last_early_check()
+                share = min(1, max(0, check - searched) / max(1, last - searched))
+                self._estimate(int(share * now.unsearched))
+                unseen(self._fetch_ahead, now.largest)
+
+    def _take(self, activation: Activation) -> Storage:
+        with self._lock:
+            storage = activation.take()
+            if is_in_backward():
+                self._turn_back()
+                self._fetch_ahead(activation.largest)
+            return storage
+
+    def _fetch_ahead(self, largest: int) -> None:
+        """The latest first, as far as there is room."""
+        kept_free = _GRADIENTS_AT_ONCE * largest + self._kept_free
+        while self._away:
+            activation = self._away[-1]()
+            is_away = activation is not None and activation.storage is None
+            if activation and is_away and activation.size + kept_free > self._bus.spare():
+                return
+            self._away.pop()
+            if activation and is_away:
+                activation.fetch()
 
 
 def _unpack(stand_in: StandIn) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 
 from torch_pool._core.devices import Device
 from torch_pool._loader.extension import native
+from torch_pool._offloading.stopwatch import Stopwatch
 
 Storage: TypeAlias = torch.UntypedStorage
 
@@ -22,6 +23,7 @@ class Bus:
         self.pool = native().Offloading(device.core)
         self.where = where
         self.stream = device.current_stream
+        self.stopwatch = Stopwatch(where)
         # As in `Overflow::Aside`.
         self.away = 0
         self.sendable = 0

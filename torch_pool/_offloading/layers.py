@@ -50,7 +50,7 @@ class Copies:
 
     def __init__(self, bus: Bus, layer: Layer, busy: set[int], most: int) -> None:
         """It leaves the `busy` storages alone, and all of them if they are more than `most`."""
-        self.layer = layer
+        self.layer, self._stopwatch = layer, bus.stopwatch
         self._weights = layer.weights()
         self._versions = list(map(_version_of, self._weights))
         storages = [each for each in bus.storages_of(self._weights) if each._cdata not in busy]
@@ -74,8 +74,10 @@ class Copies:
         return self._has_changed() or self._is_found_to_differ()
 
     def enter(self) -> None:
-        for each in self.staged:
-            each.enter()
+        if self.staged:
+            with self._stopwatch.waiting():
+                for each in self.staged:
+                    each.enter()
 
     def leave(self, is_sure_to_change: bool = False) -> None:
         write_back = True
@@ -88,6 +90,10 @@ class Copies:
         finally:
             for each in self.staged:
                 each.leave(write_back)
+            if write_back and self.staged:
+                with self._stopwatch.waiting():
+                    for each in self.staged:
+                        each.wait()
 
 
 def group(model: torch.nn.Module, layers: dict[int, Layer], called: set[int] | None) -> None:

@@ -8,13 +8,15 @@ from collections import deque
 
 import torch
 
-from torch_pool._offloading.activations import Pass
 from torch_pool._offloading.bus import Bus, Storage
 from torch_pool._offloading.layers import Layer, group
+from torch_pool._offloading.passes import Pass
 
 # Swapping two models moves twice the bytes that one call from the host does, and waits for them. So
 # a model takes another's place once it has been called this often while the other was not.
 _CALLS_WORTH_A_SWAP = 3
+# A forward pass is looked at about so many times.
+_CHECKS = 64
 _GOLDEN_RATIO = 0.618034
 
 
@@ -28,9 +30,13 @@ class Model:
         self.calls: deque[int] = deque(maxlen=_CALLS_WORTH_A_SWAP)  # The times of its own.
         self.run = self.last_run = 0  # Its calls in a row.
         self.last_pass = Pass()
+        self.calls_per_check = max(1, sum(1 for _ in module.modules()) // _CHECKS)
         self.rise = 0  # Of the need, in its latest call.
         self.checked: tuple[object, bool] = (None, False)  # When, and whether any is on the host.
         self._called: set[int] | None = None
+
+    def keep_pass(self, record: Pass) -> None:
+        self.last_pass = record
 
     def prepare_layers(self, module: torch.nn.Module) -> None:
         if not self.layers:
@@ -65,14 +71,14 @@ class Models:
         self.time = 0  # Counts the calls.
         self.changes = 0  # To the ranking.
 
-    def find(self, module: torch.nn.Module) -> Model | None:
+    def knows(self, module: torch.nn.Module) -> bool:
         model = self._by_id.get(id(module))
-        return model if model is not None and model.module() is module else None
+        return model is not None and model.module() is module
 
     def add(self, module: torch.nn.Module) -> Model | None:
         """None if it has no weights on the device."""
-        if (model := self.find(module)) is not None:
-            return model
+        if self.knows(module):
+            return self._by_id[id(module)]
         if not any(self._bus.storage_of(each) is not None for each in module.parameters()):
             return None
         self._ranked = [each for each in self._ranked if each.module() is not None]

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules import module as modules
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_step
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_step
 from torch.utils.hooks import RemovableHandle
@@ -23,6 +24,7 @@ from torch_pool._offloading.bus import Bus
 from torch_pool._offloading.layers import Layer
 from torch_pool._offloading.models import Model
 from torch_pool._offloading.report import Report
+from torch_pool._offloading.stepping import is_separable, twin_of
 from torch_pool._offloading.steps import Steps
 
 # The hooks go once the job has fitted for so many steps.
@@ -36,9 +38,12 @@ class _Call:
     """Of a model, from outside any other."""
 
     model: Model
+    module: int  # Its `id`.
     thread: int
     is_streaming: bool = False
     is_saving: bool = False
+    is_in_doubt: bool = False  # Whether it may have ended unseen.
+    returns: int = 0
     called: set[int] = field(default_factory=set)
 
 
@@ -49,8 +54,7 @@ class Offloader:
         self._steps = Steps(self._bus, self._lock)
         self._hooks: list[RemovableHandle] = []
         self._call: _Call | None = None
-        # The module whose call needs no hook inside it, if one is running.
-        self._untouched: torch.nn.Module | None = None
+        self._has_streamed = False
         self._has_warned = self._has_overflowed = self._has_failed = False
         self._bus.pool.set_shedder(self._shed)
         os.register_at_fork(after_in_child=self._forget)
@@ -59,7 +63,7 @@ class Offloader:
     def follow_setting(self) -> None:
         """Once `offload` is off, what fits comes back."""
         with self._lock:
-            if self._hooks and not self._bus.pool.is_on():
+            if self._hooks and not self._bus.pool.host_limit():
                 self._sleep()
 
     def report(self) -> Report:
@@ -71,7 +75,9 @@ class Offloader:
     def _shed(self, size: int, is_for_budget: bool) -> bool:
         """The pool calls it from inside an allocation, or as the budget is lowered."""
         with self._lock:
-            self._has_overflowed, self._untouched = True, None
+            self._has_overflowed = True
+            if self._call is not None:
+                self._call.is_in_doubt = True
             self._steps.placement.changes += 1
             if self._has_failed:
                 return False
@@ -97,8 +103,8 @@ class Offloader:
         self._hooks = [
             modules.register_module_forward_pre_hook(self._before_module),
             modules.register_module_forward_hook(self._after_module, always_call=True),
-            before_each_step(self._before_step),
             after_each_step(self._after_step),
+            before_each_step(self._before_step),
         ]
 
     def _remove_hooks(self) -> None:
@@ -108,7 +114,7 @@ class Offloader:
     def _sleep(self) -> None:
         self._remove_hooks()
         self._end_call()
-        self._steps.optimizers.finish()
+        self._steps.activations.end()
         self._steps.placement.arrange(0)
         self._steps.placement.training_since = None
         self._bus.pool.release_host_memory(self._bus.stream())
@@ -126,19 +132,47 @@ class Offloader:
     # The hooks. `torch.compile` traces them, and must find nothing in them.
 
     def _before_module(self, module: torch.nn.Module, inputs: object) -> None:
-        if not torch.compiler.is_compiling() and self._untouched in (None, module):
+        if torch.compiler.is_compiling():
+            return
+        if (call := self._call) is None:
+            has_work = self._has_streamed or not shield.is_in_backward()
+        else:
+            has_work = call.is_streaming or call.is_in_doubt or self._steps.models.knows(module)
+        if has_work:
             self._run(self._enter, module)
 
     def _after_module(self, module: torch.nn.Module, inputs: object, output: object) -> None:
-        if not torch.compiler.is_compiling() and self._untouched in (None, module):
-            self._run(self._leave, module, output)
+        if torch.compiler.is_compiling() or (call := self._call) is None:
+            return
+        call.returns += 1
+        is_last = id(module) == call.module
+        is_check = call.is_saving and (is_last or call.returns % call.model.calls_per_check == 0)
+        if is_last or is_check or call.is_streaming:
+            self._run(self._leave, module, output, is_check)
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, given: Any, named: Any) -> None:
-        # A closure runs the model inside the step, and needs the room itself.
-        if not torch.compiler.is_compiling() and not any([*given[1:], *named.values()]):
-            self._run(self._start_step, optimizer)
+    def _before_step(self, optimizer: Optimizer, given: Any, named: Any) -> Any:
+        """Returns other arguments for the step, if some of it is taken in pieces."""
+        if torch.compiler.is_compiling() or not self._steps_in_pieces(optimizer):
+            return None
+        twin = twin_of(optimizer)
+        closure = given[1] if len(given) > 1 else named.get("closure")
 
-    def _after_step(self, optimizer: torch.optim.Optimizer, given: Any, named: Any) -> None:
+        def before_the_update() -> object:
+            loss = closure() if closure else None
+            vars(twin).update(vars(optimizer))
+            with self._lock:
+                self._steps.activations.end()
+                shield.unseen(self._steps.stepper.step_host_state, optimizer, twin)
+            return loss
+
+        return (twin, before_the_update), {}
+
+    def _steps_in_pieces(self, optimizer: Optimizer) -> bool:
+        if shield.is_transformed() or not self._hooks or not self._is_ours(optimizer):
+            return False
+        return self._bus.pool.host_bytes() > 0 and is_separable(optimizer, self._hooks[-1].id)
+
+    def _after_step(self, optimizer: Optimizer, given: Any, named: Any) -> None:
         if not torch.compiler.is_compiling():
             self._run(self._finish_step, optimizer)
 
@@ -158,7 +192,6 @@ class Offloader:
             self._has_failed = True
             self._remove_hooks()
             self._steps.streamer.end()
-            self._steps.optimizers.finish()
             warnings.warn(f"torch_pool stops offloading, and only spills: {error!r}", stacklevel=1)
 
     # What they do
@@ -180,15 +213,15 @@ class Offloader:
             if (layer := call.model.layers.get(id(module))) is not None:
                 self._steps.streamer.enter(layer)
 
-    def _leave(self, module: torch.nn.Module, output: object) -> None:
+    def _leave(self, module: torch.nn.Module, output: object, is_check: bool) -> None:
         call, steps = self._call, self._steps
         if call is None or call.thread != threading.get_ident() or shield.is_in_backward():
             return
         if call.is_streaming and (layer := call.model.layers.get(id(module))) is not None:
             steps.streamer.leave(layer, output)
-        if call.is_saving and not self._bus.is_capturing():
-            steps.activations.after_module(output)
-        if module is call.model.module():
+        if is_check and not self._bus.is_capturing():
+            steps.activations.check(output)
+        if id(module) == call.module:
             self._end_call()
 
     def _recomputed(self, module: torch.nn.Module) -> Layer | None:
@@ -200,46 +233,40 @@ class Offloader:
 
     def _was_interrupted(self, call: _Call, module: torch.nn.Module) -> bool:
         """Ctrl-C skips the hook that ends a call."""
-        if self._steps.models.find(module) is None:
+        if not call.is_in_doubt and not self._steps.models.knows(module):
             return False
-        return not any(each is call.model.module() for each in shield.running_modules()[1:])
+        call.is_in_doubt = False
+        return call.module not in map(id, shield.running_modules()[1:])
 
     def _begin_call(self, module: torch.nn.Module) -> _Call | None:
         self._end_call()
         steps = self._steps
         # The hooks may have come in the middle of a call.
-        is_inner = steps.models.find(module) is None and len(shield.running_modules()) > 1
+        is_inner = not steps.models.knows(module) and len(shield.running_modules()) > 1
         if is_inner or self._bus.is_capturing() or (model := steps.models.add(module)) is None:
             return None
         steps.before_call(model)
         if self._after_planning():
             return None
-        call = self._call = _Call(model, threading.get_ident(), is_saving=torch.is_grad_enabled())
+        call = self._call = _Call(model, id(module), threading.get_ident())
+        call.is_saving = torch.is_grad_enabled()
         if steps.placement.has_host_bytes(model):
-            call.is_streaming = True
+            call.is_streaming = self._has_streamed = True
             model.prepare_layers(module)
             steps.streamer.begin(model.order)
-        elif not call.is_saving:
-            self._untouched = module
         return call
 
     def _end_call(self) -> None:
-        call, self._call, self._untouched = self._call, None, None
+        call, self._call = self._call, None
         if call is not None and call.is_streaming:
             call.model.note_sweep(call.called, self._steps.streamer.end())
 
-    def _start_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._is_ours(optimizer):
-            self._steps.activations.end()
-            self._steps.streamer.end()
-            self._steps.optimizers.before_step(optimizer)
-
-    def _finish_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def _finish_step(self, optimizer: Optimizer) -> None:
         if self._is_ours(optimizer):
             self._steps.after_optimizer(optimizer)
             self._after_planning()
 
-    def _is_ours(self, optimizer: torch.optim.Optimizer) -> bool:
+    def _is_ours(self, optimizer: Optimizer) -> bool:
         weights = (weight for group in optimizer.param_groups for weight in group["params"])
         is_here = any(weight.device == self._bus.where for weight in weights)
         return is_here and not shield.is_in_backward() and not self._bus.is_capturing()

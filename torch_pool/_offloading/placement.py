@@ -43,7 +43,10 @@ class Placement:
         self._last_plan: tuple[int, object] = (0, None)
 
     def search_again(self) -> None:
-        self._searched = (-1, 0.0)  # The models' time at the last search, and the need for the next.
+        self._searched = (
+            -1,
+            0.0,
+        )  # The models' time at the last search, and the need for the next.
 
     def cold(self) -> Cold:
         self._search()
@@ -53,7 +56,11 @@ class Placement:
         groups = [group for each in stepping for group in each.param_groups]
         trained = bus.storages_of(weight for group in groups for weight in group["params"])
         is_trained = {each._cdata for each in trained}
-        idle = [optimizers.state_of([each for each in optimizers.all() if each not in stepping])]
+        idle = [
+            optimizers.state_of(
+                [each for each in optimizers.stepped_since() if each not in stepping]
+            )
+        ]
         running = []
         for model in self._models.ranked():
             storages = model.storages(bus)
@@ -63,7 +70,9 @@ class Placement:
             (running if is_used else idle).append(storages)
         # What several have in common is as warm as the warmest of them.
         seen = self._busy()
-        kinds = [self._unseen(each, seen) for each in (running, [optimizers.state_of(stepping)], idle)]
+        kinds = [
+            self._unseen(each, seen) for each in (running, [optimizers.state_of(stepping)], idle)
+        ]
         return Cold(*reversed(kinds))
 
     @staticmethod
@@ -85,7 +94,10 @@ class Placement:
     def has_host_bytes(self, model: Model) -> bool:
         when = (self.changes, self._bus.pool.host_bytes())
         if model.checked[0] != when:
-            model.checked = (when, when[1] > 0 and any(self._bus.on_host(model.storages(self._bus))))
+            model.checked = (
+                when,
+                when[1] > 0 and any(self._bus.on_host(model.storages(self._bus))),
+            )
         return model.checked[1]
 
     def arrange(self, size: int) -> None:

@@ -17,7 +17,7 @@ class Staged:
         self.size, self._home = storage.nbytes(), storage.data_ptr()
         self._other = bus.allocate(self.size)  # The copy, or the original while that is in use.
         self._copy = self._other.data_ptr()
-        self._arrival = bus.pool.copy_in(
+        self._transfer = bus.pool.copy_in(
             self._copy, self._home, self.size, bus.stream(), self._other
         )
         bus.moved += self.size
@@ -27,8 +27,8 @@ class Staged:
         return self.storage.data_ptr() == address and self.storage.nbytes() == self.size
 
     def wait(self) -> None:
-        """Later work on the current stream waits for the copy."""
-        self._arrival.join(self._bus.stream())
+        """Later work on the current stream waits for the latest copy, either way."""
+        self._transfer.join(self._bus.stream())
 
     def enter(self) -> None:
         self.wait()
@@ -36,10 +36,13 @@ class Staged:
             native().swap_storages(self.storage._cdata, self._other._cdata)
 
     def leave(self, write_back: bool) -> None:
+        """After `write_back`, nothing may touch the storage until `wait`."""
         if not self._is_at(self._copy):
             return
         if write_back:
-            self._bus.pool.copy_out(self._home, self._copy, self.size, self._bus.stream())
+            self._transfer = self._bus.pool.copy_out(
+                self._home, self._copy, self.size, self._bus.stream(), self._other
+            )
             self._bus.moved += self.size
         native().swap_storages(self.storage._cdata, self._other._cdata)
 

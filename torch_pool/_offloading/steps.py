@@ -14,6 +14,7 @@ from torch_pool._offloading.models import Model, Models
 from torch_pool._offloading.optimizers import Optimizers
 from torch_pool._offloading.placement import Placement
 from torch_pool._offloading.report import Report
+from torch_pool._offloading.stepping import Stepper
 from torch_pool._offloading.streaming import Streamer
 
 # With more passes than this in a step, optimizer state crosses the bus less often than activations.
@@ -34,14 +35,16 @@ class Steps:
         self._bus = bus
         self.models, self.optimizers = Models(bus), Optimizers(bus)
         self.activations, self.streamer = Activations(bus, lock), Streamer(bus, lock)
+        self.stepper = Stepper(bus)
         self.placement = Placement(
-            bus, self.models, self.optimizers, lambda: self.streamer.busy | self.optimizers.busy
+            bus, self.models, self.optimizers, lambda: self.streamer.busy | self.stepper.busy
         )
         self.number = 0  # Zero until a step has begun that the hooks saw from its start.
         self.fitting = 0  # The latest steps in a row that needed no host memory.
         self._report = Report()
         self._began = (0, time.perf_counter())  # By the models' time, and by the clock.
         self._passes = self._last_calls = self._copies = 0
+        self._swapping = 0.0  # Seconds, in the last step.
         self._returned_in: int | None = None
         self._rises: deque[int] = deque(maxlen=2)
         self._running: Model | None = None
@@ -51,7 +54,6 @@ class Steps:
         calls = self.models.time - self._began[0]
         if self.placement.training_since and calls > 2 * self._last_calls + _EXTRA_CALLS:
             self.placement.training_since = None
-        self.optimizers.finish()
         self.models.note_call(model)
         is_new_pass = not self.activations.is_going_forward
         if is_new_pass and self.placement.training_since is None:
@@ -59,10 +61,11 @@ class Steps:
         if is_new_pass and is_learning:
             self._passes += 1
             self.activations.end()
-            model.last_pass = self.activations.begin(model.last_pass)
+            self.activations.begin(model.last_pass, model.keep_pass)
 
     def _plan_call(self, model: Model, is_learning: bool) -> None:
         pool = self._bus.pool
+        self.activations.end()
         if self._running is not None:
             self._running.rise = pool.take_rise()
             self._rises.append(self._running.rise)
@@ -78,16 +81,16 @@ class Steps:
 
     def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self.activations.end()
-        stepped_in = self.optimizers.after_step(optimizer, self.number)
+        has_come_round = self.optimizers.note_step(optimizer, self.number)
         was_training = self.placement.training_since is not None
         # Of several optimizers, the first to come round again ends the step.
-        if was_training and stepped_in < self.number:
+        if was_training and not has_come_round:
             return
         pool, passes, before = self._bus.pool, self._passes, self._bus.pool.host_bytes()
         self._last_calls, self._running = self.models.time - self._began[0], None
         self.placement.training_since = (self.number, self._began[0] - (not was_training))
         in_all, demoted = self._close()
-        self.optimizers.add(optimizer).last_step = self.number
+        self.optimizers.note_step(optimizer, self.number)
         if in_all > demoted:
             cold = self.placement.cold()
             cheap = [*cold.idle, *(cold.state if passes > _FEW_PASSES else [])]
@@ -108,10 +111,10 @@ class Steps:
         self._report = Report(
             activations=self.activations.sent,
             moved=bus.moved,
-            lost_seconds=self.placement.seconds,
             step_seconds=now - self._began[1] if self.number else 0,
         )
-        self._copies = self.streamer.most
+        self._copies, self._swapping = self.streamer.most, self.placement.seconds
+        bus.stopwatch.close_step()
         self.activations.close_step()
         self.streamer.close_step()
         if self.number == 0:
@@ -141,6 +144,9 @@ class Steps:
         bus, report = self._bus, self._report
         weights = [each for model in self.models.ranked() for each in model.storages(bus)]
         report.weights = sum(bus.on_host(list({each._cdata: each for each in weights}.values())))
-        report.state = sum(bus.on_host(self.optimizers.state_of(self.optimizers.all())))
+        report.state = sum(bus.on_host(self.optimizers.state_of(self.optimizers.stepped_since())))
+        report.lost_seconds = self._swapping + (
+            0 if bus.is_capturing() else bus.stopwatch.seconds()
+        )
         report.other = max(0, bus.pool.host_bytes() - report.weights - report.state)
         return report

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch_pool._control.guard import guard
 from torch_pool._control.stats import stats
+from torch_pool._core.devices import resolve
 from torch_pool._explaining.explain import explain
 from torch_pool._explaining.growth import GrowthWatch
 from torch_pool._loader.extension import native
@@ -55,4 +56,5 @@ def _watch_of(device: int) -> GrowthWatch | None:
 def _room(device: int) -> int:
     account = guard(device).stats()
     most = account.held_bytes + account.device_free_bytes
-    return max(0, min(most, account.budget or most) - stats(device).peak_live_bytes)
+    on_host = native().Offloading(resolve(device).core).host_limit()
+    return max(0, min(most, account.budget or most) + on_host - stats(device).peak_live_bytes)

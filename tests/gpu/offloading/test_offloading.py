@@ -10,10 +10,13 @@ from offload_cases import *  # noqa: F403
 from offload_cases import Bench
 from offload_libraries import *  # noqa: F403
 
+from torch_pool._offloading import setting
+
 
 @pytest.fixture
 def bench(monkeypatch):
     monkeypatch.setitem(os.environ, "CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    monkeypatch.setattr(setting, "_offloaders", {})  # So that each test starts as a job does.
     made = Bench(torch.device("cuda", 0), 0)
     torch.use_deterministic_algorithms(True)
     # The workspaces of cuBLAS are no part of a job's own size.

@@ -168,6 +168,22 @@ TEST(a_block_that_was_sent_is_not_reused_before_its_copy_is_done) {
   rig.finish();
 }
 
+TEST(a_block_whose_parcel_was_awaited_is_free_at_once) {
+  Rig rig(64 * kMiB, kOffloading);
+  Courier& courier = rig.pool.courier();
+  const Range saved = rig.stamp(8 * kMiB, 1);
+  auto parcel = courier.send(saved.start, saved.size, kMain);
+  courier.await_sent(*parcel, saved.start, kMain);
+  rig.free(saved);
+  EXPECT_EQ(rig.pool.stats().pending_bytes.current, 0);
+  const Range back = rig.stamp(8 * kMiB, 2);
+  courier.fetch(*parcel, back.start, kMain)->host_wait();
+  EXPECT(back.start == saved.start && rig.holds(back, 1));
+  parcel.reset();
+  rig.pool.configure([](Settings& settings) { settings.offload.reset(); });
+  rig.finish();
+}
+
 TEST(sending_keeps_to_the_limit_and_survives_each_driver_call_failing) {
   fail_each_call(kGiB, {.offload = Quantity{8 * kMiB}}, [](Rig& rig, const auto& with_failure) {
     const Range saved = rig.stamp(6 * kMiB, 1);
