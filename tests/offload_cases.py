@@ -8,6 +8,7 @@ import offload_jobs as jobs
 import pytest
 import torch
 from support import MIB
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torch_pool
 
@@ -173,9 +174,9 @@ def test_the_model_that_is_called_again_and_again_comes_to_the_device(bench):
 
 @pytest.mark.parametrize("way", ["budget", "ballast"])
 def test_memory_comes_back_within_two_steps(bench, way):
-    bench.limit(180 * MIB)
+    bench.limit(112 * MIB)
     ballast = torch.empty(70 * MIB, dtype=torch.uint8, device=bench.where)
-    steps = jobs.training(jobs.wide(bench.where), [4] * 50)
+    steps = jobs.training(jobs.wide(bench.where, 3), [4] * 42)
     for _ in range(5):
         next(steps)
     assert bench.stats().offloaded_optimizer_bytes > 0
@@ -186,7 +187,8 @@ def test_memory_comes_back_within_two_steps(bench, way):
     next(steps), next(steps)
     stats = bench.stats()
     assert stats.offloaded_optimizer_bytes + stats.spilled_bytes == 0
-    list(steps)
+    with register_optimizer_step_post_hook(lambda *arguments: None):
+        list(steps)
     assert (bench.stats().host_bytes, has_hooks()) == (0, False)
 
 

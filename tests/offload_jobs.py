@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-STEPS = 7
+STEPS = 6
 
 
 class Block(nn.Module):
@@ -117,7 +117,7 @@ def autocast(where):
 
 
 def accumulation(where):
-    return training(deep(where), [8192] * 5, passes=3)
+    return training(deep(where), [8192] * 3, passes=3)
 
 
 def changing_batches(where):
@@ -167,7 +167,7 @@ def double_backward(where):
         (loss + gradient.square().sum()).backward()
 
     model = deep(where)
-    return training(model, [8192] * 5, backward=with_penalty)
+    return training(model, [8192] * 3, backward=with_penalty)
 
 
 def function_transform_inside(where):

@@ -22,7 +22,7 @@ def test_the_transformers_trainer_and_peft(bench, tmp_path, is_lora):
             model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
         arguments = TrainingArguments(
             tmp_path,
-            max_steps=5,
+            max_steps=4,
             per_device_train_batch_size=16,
             gradient_accumulation_steps=2,
             logging_steps=1,

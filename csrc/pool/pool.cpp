@@ -237,6 +237,19 @@ PauseReport Pool::pause(Tag tag, Contents contents, const Caller& caller) {
   return report;
 }
 
+Bytes Pool::resume(Tag tag, const Caller& caller, const std::function<bool()>& wait) {
+  try {
+    return supplier_.resume(tag, caller);
+  } catch (const OutOfMemory& error) {
+    // The user's hooks have run once, and are not run again.
+    while (wait && error.shortage().could_ever_fit() && wait()) {
+      supplier_.collect_shared();
+      if (const auto [resumed, needed] = pauser_.try_resume(tag, caller); resumed) return needed;
+    }
+    throw;
+  }
+}
+
 bool Pool::synchronize() {
   order_.captures.refresh();
   return order_.timeline.synchronize();

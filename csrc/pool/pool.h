@@ -83,8 +83,9 @@ class Pool {
   /// Brings back as much as there is room for. Returns the bytes that are still on the host.
   Bytes promote_all(const Caller& caller = {});
   PauseReport pause(Tag tag, Contents contents, const Caller& caller = {});
-  /// Returns the bytes that it needed. Throws `PauseError` or `OutOfMemory`.
-  Bytes resume(Tag tag, const Caller& caller = {}) { return supplier_.resume(tag, caller); }
+  /// Returns the bytes that it needed. If it does not fit, it is tried again for as long as `wait`
+  /// returns true. Throws `PauseError` or `OutOfMemory`.
+  Bytes resume(Tag tag, const Caller& caller = {}, const std::function<bool()>& wait = {});
   void release_stash_buffers() { pauser_.release_buffers(); }
   [[nodiscard]] Residence& residence() { return residence_; }
   [[nodiscard]] Courier& courier() { return courier_; }

@@ -179,8 +179,12 @@ void bind_leaving_the_device(py::module_& module, GuardClass& type) {
           ReleaseGil())
       .def(
           "resume",
-          [](Guard& g, const std::optional<std::string>& tag, std::uintptr_t stream) {
-            return settled(g).resume(tag_named(tag), {Stream{stream}});
+          [](Guard& g, const std::optional<std::string>& tag, double timeout,
+             std::uintptr_t stream) {
+            const Host host = python_host();
+            Patience patience(host, Seconds(timeout));
+            return settled(g).resume(tag_named(tag), {Stream{stream}},
+                                     [&] { return patience.wait(); });
           },
           ReleaseGil())
       .def(

@@ -111,3 +111,20 @@ def test_each_misuse_gets_its_own_answer(device):
         torch_pool.pause(device)
     with pytest.raises(TypeError, match="needs a tag"), torch_pool.region(None):
         pass
+
+
+def test_a_resume_waits_for_room_until_its_timeout():
+    device, ran = torch_pool.SimulatedDevice("1GiB", headroom=0), []
+    block = DevicePtr.alloc("512MiB", device)
+    block.copy_linear_from_host(b"kept")
+    torch_pool.pause(device=device)
+    device.neighbour_bytes = "768MiB"
+    with torch_pool.guard(device).add_hook(lambda: ran.append(1)):
+        with pytest.raises(torch_pool.OutOfMemoryError, match="still paused"):
+            torch_pool.resume(timeout="100ms", device=device)
+    assert ran == [1]
+    threading.Timer(0.1, setattr, (device, "neighbour_bytes", 0)).start()
+    assert torch_pool.resume(timeout=600, device=device) == 512 * MIB
+    assert contents(block, 4) == b"kept"
+    with pytest.raises(ValueError, match="soon"):
+        torch_pool.resume(timeout="soon", device=device)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from torch_pool._core import nccl
 from torch_pool._core.devices import Device, DeviceLike, resolve
-from torch_pool._core.sizes import format_size
+from torch_pool._core.sizes import format_size, parse_duration
 from torch_pool._loader.extension import native
 
 
@@ -28,11 +28,12 @@ def region(tag: str) -> Iterator[None]:
 def pause(tag: str | None = None, *, keep: bool = True, device: DeviceLike = None) -> int:
     """Give the pages of a region, or all of them, back to the device. Returns how many bytes.
 
-    Tensors keep their addresses and, with `keep`, their contents. **A kernel that touches one
-    before `resume` faults, which ends the process's use of CUDA.**
+    Tensors keep their addresses. With `keep`, they can still be read and written, slowly. **Without
+    it, a kernel that touches one before `resume` faults, which ends the process's use of CUDA.**
 
     Raises:
-        PauseError: for an unknown tag, a second pause, a capture under way or a shared tensor.
+        PauseError: for an unknown tag, a second pause, a capture under way or a tensor that
+            another process still holds.
         OutOfMemoryError: if the host has no room for the contents.
     """
     tag, target = _checked(tag), _target(device)
@@ -49,25 +50,30 @@ def pause(tag: str | None = None, *, keep: bool = True, device: DeviceLike = Non
 
 
 def resume(
-    tag: str | None = None, *, free_host_memory: bool = False, device: DeviceLike = None
+    tag: str | None = None,
+    *,
+    free_host_memory: bool = False,
+    timeout: float | str = 0,
+    device: DeviceLike = None,
 ) -> int:
     """Bring a region back at the same addresses, or all that is paused. Returns how many bytes.
 
-    The pinned memory that held the contents is kept for the next pause, unless `free_host_memory`.
+    It waits for room for up to `timeout` seconds. The host memory that held the contents is kept
+    for the next pause, unless `free_host_memory`.
 
     Raises:
         OutOfMemoryError: if it does not fit. It stays paused, and may be tried again.
         PauseError: for an unknown tag, if it is not paused, or during a capture.
     """
     tag, target = _checked(tag), _target(device)
-    taken = target.core.resume(tag, target.current_stream())
+    taken = target.core.resume(tag, parse_duration(timeout), target.current_stream())
     if free_host_memory:
         target.core.release_stash_buffers()
     return taken
 
 
 def unspill(device: DeviceLike = None) -> int:
-    """Move spilled tensors back to the device, as far as they fit. Returns how many bytes.
+    """Move spilled and offloaded tensors back to the device, as far as they fit. Returns how many bytes.
 
     It waits for the device. No other thread may use those tensors meanwhile.
     """

@@ -24,6 +24,8 @@ from torch_pool._offloading.shield import is_in_backward, unseen
 _GRADIENTS_AT_ONCE = 3
 # The search takes the host's time. So it ends when it has found this many times what has to go.
 _FOUND_PER_SENT = 1.2
+# Nothing is fetched while the backward pass is in so many last checks, where its peak is.
+_HEAD = 2
 
 _Queue = deque["weakref.ref[Activation]"]
 
@@ -80,9 +82,8 @@ class Activations:
 
     def close_step(self) -> None:
         self.end()
-        self.sent = 0
+        self._kept_free, self.sent = self._kept_free if self.sent else 0, 0
         self._away = deque(each for each in self._away if each() is not None)
-        self._kept_free -= self._kept_free // 64
 
     # The forward pass
 
@@ -103,7 +104,8 @@ class Activations:
             now.search, now.unsearched = None, max(0, forecast.early() - now.saved)
             now.record.early = now.saved + now.unsearched
             self._estimate(now.unsearched)
-        if now.search is None and (nodes := nodes_of(output)):
+        is_head = check + _HEAD >= len(forecast.like.peaks)
+        if now.search is None and not is_head and (nodes := nodes_of(output)):
             # No stand-in will say that the backward pass has come this far.
             nodes[0].register_prehook(functools.partial(self._passing, weakref.ref(now), check))
 

@@ -1,4 +1,4 @@
-"""PyTorch's global hooks for one device. They are there only while the job does not fit."""
+"""PyTorch's global hooks for one device. They do nothing until the job does not fit."""
 
 from __future__ import annotations
 
@@ -53,6 +53,9 @@ class Offloader:
         self._lock = threading.RLock()
         self._steps = Steps(self._bus, self._lock)
         self._hooks: list[RemovableHandle] = []
+        # PyTorch does not let these come or go during a step, so they stay while `offload` is on.
+        self._step_hooks: list[RemovableHandle] = []
+        self._report = Report()
         self._call: _Call | None = None
         self._has_streamed = False
         self._has_warned = self._has_overflowed = self._has_failed = False
@@ -63,12 +66,25 @@ class Offloader:
     def follow_setting(self) -> None:
         """Once `offload` is off, what fits comes back."""
         with self._lock:
-            if self._hooks and not self._bus.pool.host_limit():
+            if self._bus.pool.host_limit():
+                self._step_hooks = self._step_hooks or [
+                    before_each_step(self._before_step),
+                    after_each_step(self._after_step),
+                ]
+                return
+            while self._step_hooks:
+                self._step_hooks.pop().remove()
+            if self._hooks:
                 self._sleep()
 
     def report(self) -> Report:
-        with self._lock:
-            return shield.unseen(self._steps.report) if self._hooks else Report()
+        """It never waits for another thread, and gives the last figures instead."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._report = shield.unseen(self._steps.report) if self._hooks else Report()
+            finally:
+                self._lock.release()
+        return self._report
 
     # Waking and sleeping
 
@@ -103,8 +119,6 @@ class Offloader:
         self._hooks = [
             modules.register_module_forward_pre_hook(self._before_module),
             modules.register_module_forward_hook(self._after_module, always_call=True),
-            after_each_step(self._after_step),
-            before_each_step(self._before_step),
         ]
 
     def _remove_hooks(self) -> None:
@@ -154,26 +168,27 @@ class Offloader:
         """Returns other arguments for the step, if some of it is taken in pieces."""
         if torch.compiler.is_compiling() or not self._steps_in_pieces(optimizer):
             return None
-        twin = twin_of(optimizer)
+        whole = given[0]  # Another device's hook may have put its own twin there.
+        twin = twin_of(whole)
         closure = given[1] if len(given) > 1 else named.get("closure")
 
         def before_the_update() -> object:
             loss = closure() if closure else None
-            vars(twin).update(vars(optimizer))
+            vars(twin).update(vars(whole))
             with self._lock:
                 self._steps.activations.end()
-                shield.unseen(self._steps.stepper.step_host_state, optimizer, twin)
+                shield.unseen(self._steps.stepper.step_host_state, whole, twin)
             return loss
 
         return (twin, before_the_update), {}
 
     def _steps_in_pieces(self, optimizer: Optimizer) -> bool:
-        if shield.is_transformed() or not self._hooks or not self._is_ours(optimizer):
+        if not self._hooks or shield.is_transformed() or not self._is_ours(optimizer):
             return False
-        return self._bus.pool.host_bytes() > 0 and is_separable(optimizer, self._hooks[-1].id)
+        return self._bus.pool.host_bytes() > 0 and is_separable(optimizer, self._step_hooks[0].id)
 
     def _after_step(self, optimizer: Optimizer, given: Any, named: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and self._hooks:
             self._run(self._finish_step, optimizer)
 
     def _run(self, hook: Callable[..., None], *arguments: object) -> None:

@@ -30,6 +30,7 @@ def prepare_every_gpu() -> None:
     def prepare() -> None:
         for index in range(torch.cuda.device_count()):
             prepare_offloading(resolve(index))
+        follow_offload_setting()
 
     torch.cuda._lazy_call(prepare)
 

@@ -28,9 +28,10 @@ _Piece = dict[int, list[Storage]]  # Each parameter's state on the host, by its 
 
 
 def is_separable(optimizer: Optimizer, own_hook: int) -> bool:
-    """`own_hook` must be the last before the step, because a later one might change the step."""
-    is_last = not optimizer._optimizer_step_pre_hooks
-    is_last = is_last and next(reversed(_global_optimizer_pre_hooks)) == own_hook
+    """No hook of the job's may come after `own_hook`, because it might change the step."""
+    later = [hook for number, hook in _global_optimizer_pre_hooks.items() if number > own_hook]
+    later += optimizer._optimizer_step_pre_hooks.values()
+    is_last = all(getattr(hook, "__module__", "").startswith("torch_pool.") for hook in later)
     is_plain = type(optimizer) in _SEPARABLE and not optimizer.defaults.get("differentiable")
     return is_last and is_plain and type(optimizer).step.__module__.startswith("torch.optim")
 

@@ -1,6 +1,7 @@
 """The cases that the simulated device has too, and what only a GPU can show."""
 
 import os
+import sys
 
 import offload_jobs as jobs
 import pytest
@@ -9,6 +10,7 @@ from gpu_support import keep_busy
 from offload_cases import *  # noqa: F403
 from offload_cases import Bench
 from offload_libraries import *  # noqa: F403
+from support import ROOT, run
 
 from torch_pool._offloading import setting
 
@@ -67,3 +69,12 @@ def test_a_graph_is_captured_and_replayed_beside_offloaded_weights(bench):
 
     torch.manual_seed(0)
     assert any(each.offloaded_weight_bytes for each in bench.compare(job, 0.4))
+
+
+def test_the_example():
+    limited, free = (
+        run(sys.executable, ROOT / "examples/offload.py", env=settings)
+        for settings in ({"TORCH_POOL": "budget=2500MiB,offload=8GiB"}, {})
+    )
+    assert (len(limited.stdout.splitlines()), limited.stdout) == (8, free.stdout)
+    assert limited.stderr.count("of saved activations") == 1
