@@ -31,7 +31,7 @@ stress:
 	@echo "$(OPERATIONS) operations, and nothing was corrupted or leaked"
 
 bench:
-	$(NEED) $(BASE) matplotlib transformers torchvision peft timm torch-geometric
+	$(NEED) $(BASE) matplotlib transformers torchvision peft timm torch-geometric accelerate diffusers
 	$(RUN) -m benchmarks $(ARGS)
 
 lint:

@@ -119,9 +119,9 @@ def test_a_resume_waits_for_room_until_its_timeout():
     block.copy_linear_from_host(b"kept")
     torch_pool.pause(device=device)
     device.neighbour_bytes = "768MiB"
-    with torch_pool.guard(device).add_hook(lambda: ran.append(1)):
-        with pytest.raises(torch_pool.OutOfMemoryError, match="still paused"):
-            torch_pool.resume(timeout="100ms", device=device)
+    torch_pool.guard(device).add_hook(lambda: ran.append(1))
+    with pytest.raises(torch_pool.OutOfMemoryError, match="still paused"):
+        torch_pool.resume(timeout="100ms", device=device)
     assert ran == [1]
     threading.Timer(0.1, setattr, (device, "neighbour_bytes", 0)).start()
     assert torch_pool.resume(timeout=600, device=device) == 512 * MIB

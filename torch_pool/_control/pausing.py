@@ -73,7 +73,7 @@ def resume(
 
 
 def unspill(device: DeviceLike = None) -> int:
-    """Move spilled and offloaded tensors back to the device, as far as they fit. Returns how many bytes.
+    """Move spilled and offloaded tensors back, as far as they fit. Returns how many bytes.
 
     It waits for the device. No other thread may use those tensors meanwhile.
     """

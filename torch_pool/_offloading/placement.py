@@ -61,7 +61,7 @@ class Placement:
                 [each for each in optimizers.stepped_since() if each not in stepping]
             )
         ]
-        running = []
+        running: list[list[Storage]] = []
         for model in self._models.ranked():
             storages = model.storages(bus)
             was_called = time is not None and bool(model.calls) and model.calls[-1] > time

@@ -40,7 +40,7 @@ class Search:
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._first = torch.autograd._get_sequence_nr()
+        self._first = torch._C._autograd._get_sequence_nr()
         self._seen: set[int] = set()
 
     def new_behind(self, output: object) -> list[tuple[Any, Storage]]:

@@ -24,7 +24,7 @@ class Stopwatch:
         """The present point of the current stream."""
         if self._where.type != "cuda":
             return None
-        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._where))
         return event
 
