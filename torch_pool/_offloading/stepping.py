@@ -21,8 +21,8 @@ from torch_pool._offloading.staging import Staged
 _SEPARABLE = (optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.NAdam)
 _SEPARABLE += (optim.RAdam, optim.RMSprop, optim.SGD)  # type: ignore[assignment]
 PIECE = 128 << 20
-# Coming in, being updated with its temporaries, and going out.
-_PIECES_AT_ONCE = 4
+# One coming in, one going out, and one being updated beside its temporaries.
+_PIECES_AT_ONCE = 6
 
 _Piece = dict[int, list[Storage]]  # Each parameter's state on the host, by its `id`.
 
