@@ -15,6 +15,7 @@ namespace torch_pool {
   X(cuDeviceGet)                    \
   X(cuDeviceGetAttribute)           \
   X(cuDeviceGetPCIBusId)            \
+  X(cuDeviceGetUuid_v2)             \
   X(cuDevicePrimaryCtxRetain)       \
   X(cuDevicePrimaryCtxSetFlags)     \
   X(cuDeviceTotalMem)               \

@@ -44,6 +44,7 @@ class CudaDriver final : public Driver {
   }
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
+  [[nodiscard]] std::string uuid() override { return uuid_; }
 
   Bytes free_memory() override {
     const Scope scope(*this);
@@ -394,6 +395,20 @@ class CudaDriver final : public Driver {
     return device;
   }
 
+  /// As `nvidia-smi -L` spells it, less the `GPU-` or `MIG-` before it.
+  [[nodiscard]] std::string read_uuid() const {
+    constexpr std::string_view kDigits = "0123456789abcdef";
+    CUuuid id{};
+    TP_CUDA(cuDeviceGetUuid_v2, &id, device_);
+    std::string text;
+    for (const char each : id.bytes) {
+      const auto byte = static_cast<unsigned char>(each);
+      text += {kDigits[byte / 16], kDigits[byte % 16]};
+    }
+    for (const std::size_t at : {20, 16, 12, 8}) text.insert(at, "-");
+    return text;
+  }
+
   [[nodiscard]] unsigned flags() {
     const Scope scope(*this);
     unsigned flags = 0;
@@ -458,6 +473,7 @@ class CudaDriver final : public Driver {
 
   const CudaApi& api_ = CudaApi::get();
   CUdevice device_;
+  std::string uuid_ = read_uuid();
   CudaHost host_;
   CudaPinner pinner_{supports(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)};
   DeviceTraits traits_;

@@ -33,6 +33,8 @@ class Device {
   virtual ~Device() = default;
 
   [[nodiscard]] virtual const DeviceTraits& traits() const = 0;
+  /// The same in every process that uses the device. Empty if no other process can.
+  [[nodiscard]] virtual std::string uuid() = 0;
 
   /// Runs a step whose failure loses nothing, because it is tried again later or is only clean-up.
   /// False if the driver failed.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/shared_folder.h"
 #include "base/spin_lock.h"
 
 namespace torch_pool {
@@ -52,6 +53,12 @@ void SimDriver::begin_capture(Stream stream) {
 bool SimDriver::end_capture(Stream stream) {
   const Lock lock(machine_->mutex);
   return capturing_.erase(stream) == 1 && !capture_spoiled_;
+}
+
+void SimDriver::share_with_other_processes(const std::string& uuid) {
+  const Lock lock(machine_->mutex);
+  uuid_ = uuid;
+  tenancy_ = std::make_unique<SimTenancy>(shared_folder() / (uuid + ".device"));
 }
 
 bool SimDriver::set_neighbour(Bytes size) {
@@ -125,8 +132,7 @@ void SimDriver::free_addresses(Range range) {
 std::optional<PageHandle> SimDriver::create_page(Bytes size) {
   const Lock lock = enter("create_page");
   require_virtual_memory();
-  if (size > available()) return std::nullopt;
-  return memory_.create(size);
+  return take_page(size);
 }
 
 std::optional<PageHandle> SimDriver::create_host_page(Bytes size) {
@@ -138,7 +144,7 @@ std::optional<PageHandle> SimDriver::create_host_page(Bytes size) {
 
 void SimDriver::release_page(PageHandle page) {
   const Lock lock = enter("release_page");
-  memory_.release(page);
+  return_page(page);
 }
 
 void SimDriver::map(Range range, PageHandle page) {
@@ -171,13 +177,16 @@ PageHandle SimDriver::import_page(const Descriptor& descriptor, Bytes size) {
 std::optional<Address> SimDriver::allocate_segment(Bytes size) {
   const Lock lock = enter("allocate_segment");
   size = round_up(size, traits_.granularity);
-  if (size > available()) return std::nullopt;
+  const std::optional<PageHandle> page = take_page(size);
+  if (!page) return std::nullopt;
   const std::optional<Address> start = memory_.reserve(size);
-  if (!start) return std::nullopt;
-  const PageHandle page = memory_.create(size);
-  memory_.map({*start, size}, page);
+  if (!start) {
+    return_page(*page);
+    return std::nullopt;
+  }
+  memory_.map({*start, size}, *page);
   memory_.grant_access({*start, size}, std::array{traits_.ordinal});
-  segments_.emplace(*start, std::pair{size, page});
+  segments_.emplace(*start, std::pair{size, *page});
   return start;
 }
 
@@ -188,7 +197,7 @@ void SimDriver::free_segment(Address segment) {
   finish_all_work();
   const auto [size, page] = found->second;
   memory_.unmap({segment, size});
-  memory_.release(page);
+  return_page(page);
   memory_.unreserve({segment, size});
   segments_.erase(found);
 }
@@ -339,7 +348,24 @@ SimDriver::Lock SimDriver::enter(std::string_view call) {
 }
 
 Bytes SimDriver::available() const {
-  return surplus(traits_.capacity, memory_.used() + neighbour_);
+  const Bytes others = tenancy_ ? tenancy_->used_by_others() : 0;
+  return surplus(traits_.capacity, memory_.used() + neighbour_ + others);
+}
+
+std::optional<PageHandle> SimDriver::take_page(Bytes size) {
+  if (size > available()) return std::nullopt;
+  const PageHandle page = memory_.create(size);
+  if (!tenancy_) return page;
+  // Saying so first and looking afterwards keeps two processes from taking the same bytes.
+  tenancy_->set_used(memory_.used());
+  if (memory_.used() + neighbour_ + tenancy_->used_by_others() <= traits_.capacity) return page;
+  return_page(page);
+  return std::nullopt;
+}
+
+void SimDriver::return_page(PageHandle page) {
+  memory_.release(page);
+  if (tenancy_) tenancy_->set_used(memory_.used());
 }
 
 Bytes SimDriver::available_on_host() const {

@@ -12,6 +12,7 @@
 #include "driver/driver.h"
 #include "sim/sim_memory.h"
 #include "sim/sim_streams.h"
+#include "sim/sim_tenancy.h"
 
 namespace torch_pool {
 
@@ -50,6 +51,9 @@ class SimDriver final : public Driver {
   /// A stream that another library owns. Every other stream lasts, whatever its number.
   [[nodiscard]] Stream create_external_stream(StreamOptions options = {});
 
+  /// From now on, this is one device with all others of that `uuid`, in any process of this user.
+  /// Call it before allocating. Throws `Error` without a usable shared folder.
+  void share_with_other_processes(const std::string& uuid);
   /// Another process tries to hold this much of the device in all. False if too little is free.
   bool set_neighbour(Bytes size);
   [[nodiscard]] Bytes neighbour() const;
@@ -66,6 +70,7 @@ class SimDriver final : public Driver {
   [[nodiscard]] std::size_t resources() const;
 
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
+  [[nodiscard]] std::string uuid() override { return uuid_; }
   Bytes free_memory() override;
   std::optional<Bytes> process_memory() override { return used(); }
   HostMemory host_memory() override;
@@ -118,6 +123,9 @@ class SimDriver final : public Driver {
   [[nodiscard]] Lock enter(std::string_view call);
   void submit(QueueId queue, Task task);
   [[nodiscard]] Bytes available() const;
+  /// Empty if the device is full.
+  [[nodiscard]] std::optional<PageHandle> take_page(Bytes size);
+  void return_page(PageHandle page);
   [[nodiscard]] Bytes available_on_host() const;
   [[nodiscard]] const Clock& moment_of(EventHandle event) const;
   [[nodiscard]] QueueId queue_of(Stream stream) const;
@@ -126,8 +134,10 @@ class SimDriver final : public Driver {
   void finish_all_work();
 
   DeviceTraits traits_;
+  std::string uuid_;
   std::shared_ptr<SimMachine> machine_;
   SimMemory memory_;
+  std::unique_ptr<SimTenancy> tenancy_;  ///< Null unless other processes share the device.
   std::map<Address, std::pair<Bytes, PageHandle>> segments_;
   std::set<Stream> capturing_;
   std::set<Stream> external_;
