@@ -16,6 +16,7 @@ from torch_pool._control.pressure import Pressure
 from torch_pool._control.reservation import MemoryReservation, reserve
 from torch_pool._control.stats import Stats, stats, summary
 from torch_pool._control.tracking import TrackedScope, track
+from torch_pool._control.turns import turn
 from torch_pool._core import released_modules as _released_modules
 from torch_pool._core.devices import SimulatedDevice
 from torch_pool._core.enabled import is_enabled
@@ -80,6 +81,7 @@ __all__ = [
     "stats",
     "summary",
     "track",
+    "turn",
     "unspill",
 ]
 

@@ -37,6 +37,8 @@ struct Settings {
   std::optional<Quantity> reserve{};
   OomPolicy on_oom = OomPolicy::fail;
   double oom_timeout = 60;
+  bool cooperate = false;
+  std::int32_t priority = 0;
 
   /// The defaults for a job, which has other libraries beside it. A replay has none.
   [[nodiscard]] static Settings for_a_job() { return {.headroom = std::nullopt}; }

@@ -22,6 +22,9 @@ Hooks Guard::hooks() {
       .collect_shared = surroundings_.collect_shared,
       .release_inherited = surroundings_.release_inherited,
       .prepare = [this] { configurator_.prepare(); },
+      .await_turn = [this](const Need& need) { cooperation_.await_turn(need); },
+      .ask_neighbours = [this](const Need& need) { return cooperation_.ask_neighbours(need); },
+      .list_neighbours = [this] { return cooperation_.list_neighbours(); },
       .recover =
           [this] {
             // Memory that only a queued copy keeps is as good as free.
@@ -42,6 +45,7 @@ void Guard::configure(const Configurator::Change& change, Stream stream,
                       Configurator::Scope scope) {
   configurator_.configure(change, stream, scope);
   if (changes_.is_open()) follow_pressure();
+  cooperation_.follow_settings();
 }
 
 std::optional<Shortage> Guard::last_oom() {
@@ -102,6 +106,7 @@ bool Guard::wait_if_paused(Seconds timeout) {
 
 void Guard::shut_down() {
   ticker_.stop();
+  cooperation_.shut_down();
   stop_watchdog();
   stop_listening();
   pool_.observation().exchange_journal(nullptr);

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "guard/configurator.h"
+#include "guard/cooperation.h"
 #include "guard/in_flight.h"
 #include "guard/pressure.h"
 #include "guard/recovery.h"
@@ -32,6 +33,7 @@ class Guard {
   [[nodiscard]] Reservations& reservations() { return reservations_; }
   [[nodiscard]] Scopes& scopes() { return scopes_; }
   [[nodiscard]] InFlight& in_flight() { return in_flight_; }
+  [[nodiscard]] Cooperation& cooperation() { return cooperation_; }
   [[nodiscard]] SpareStreams& spare_streams() { return spare_streams_; }
 
   /// All of the change, or none. `stream` is the caller's current one.
@@ -78,6 +80,7 @@ class Guard {
   InFlight in_flight_{pool_};
   SpareStreams spare_streams_{pool_.driver()};
   PressureChanges changes_;
+  Cooperation cooperation_{pool_, scopes_, surroundings_.host};
 
   std::mutex mutex_;  ///< A leaf, for the members below.
   std::optional<Shortage> last_oom_;

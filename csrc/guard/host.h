@@ -19,6 +19,12 @@ struct Host {
   std::function<void(Seconds)> pause = [](Seconds time) { std::this_thread::sleep_for(time); };
   /// Called before a series of pauses. Its result is kept until the last of them is over.
   std::function<std::shared_ptr<void>()> begin_waiting = [] { return nullptr; };
+  /// Runs a step while no other thread of the program can use the device. False, without running
+  /// it, if that cannot be made sure of.
+  std::function<bool(const std::function<void()>&)> hold_other_threads =
+      [](const std::function<void()>&) { return false; };
+  /// A number that the ranks of one distributed job have in common. Zero for any other process.
+  std::function<std::uint64_t()> team = [] { return 0; };
 };
 
 /// A wait that looks again at short intervals, until its time is up.

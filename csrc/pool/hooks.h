@@ -3,6 +3,7 @@
 #include <functional>
 #include <string>
 
+#include "arena/request.h"
 #include "pool/out_of_memory.h"
 
 namespace torch_pool {
@@ -16,6 +17,22 @@ enum class ShedFor : std::uint8_t { request, budget };
 /// budget. True if it moved anything.
 using Shedder = std::function<bool(Bytes, ShedFor)>;
 
+/// Memory that the pool may have to get from the device, and so from under its neighbours.
+struct Need {
+  Bytes size = 0;
+  Caller caller{};
+  Purpose purpose = Purpose::allocate;
+  bool is_capturing = false;
+  int failures = 0;  ///< How often the pool's own remedies have failed for it.
+};
+
+/// What came of asking the neighbours.
+enum class Help : std::uint8_t {
+  none,
+  room,          ///< Try again, and ask again if that fails.
+  all_there_is,  ///< Try once more.
+};
+
 /// Foreign code. It runs without the pool's lock, and may call the pool.
 struct Hooks {
   std::function<void(const std::string&)> warn = [](const std::string&) {};
@@ -25,6 +42,12 @@ struct Hooks {
   std::function<bool()> release_inherited = [] { return false; };
   /// Runs on the first miss after `prepare_on_next_miss`, and on later ones until it succeeds.
   std::function<void()> prepare{};
+  /// Called before each miss or reservation is served. It returns when it is this job's turn to
+  /// grow.
+  std::function<void(const Need&)> await_turn = [](const Need&) {};
+  /// Called when the pool's own remedies have failed, before any other.
+  std::function<Help(const Need&)> ask_neighbours = [](const Need&) { return Help::none; };
+  std::function<std::vector<Neighbour>()> list_neighbours{};
   /// Called when a request cannot be met. Its result is asked for remedies until it says no.
   std::function<Remedy()> recover{};
   std::function<void(const Shortage&)> failed{};

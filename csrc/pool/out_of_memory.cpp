@@ -1,5 +1,7 @@
 #include "pool/out_of_memory.h"
 
+#include <ranges>
+
 namespace torch_pool {
 namespace {
 
@@ -41,6 +43,23 @@ std::string outside_the_pool(const Shortage& s) {
   return total + ": " + format_size(outside(s) - *others) +
          " by this process's CUDA context and libraries, and " + format_size(*others) +
          " by other processes and the driver. ";
+}
+
+std::string name_the_neighbours(const Shortage& s) {
+  constexpr std::size_t kMostNamed = 4;
+  constexpr std::array kAnswers{"was asked, and has no idle memory to give",
+                                "was asked, and did not answer",
+                                "was not asked, because its idle memory would not have helped",
+                                "was not asked, because it does not have cooperate=on",
+                                "was not asked, because this job does not have cooperate=on"};
+  std::string text;
+  for (const Neighbour& job : s.neighbours | std::views::take(kMostNamed)) {
+    text += "Process " + std::to_string(job.process) + " (" + job.command + ") holds " +
+            format_size(job.held) +
+            (job.reserved > 0 ? ", with " + format_size(job.reserved) + " reserved" : "") +
+            "; it " + kAnswers.at(static_cast<std::size_t>(job.answer)) + ". ";
+  }
+  return text + (s.neighbours.size() > kMostNamed ? "`torch-pool top` lists the rest. " : "");
 }
 
 std::string largest_blocks(const Shortage& s) {
@@ -99,6 +118,16 @@ std::string remedy_outside(const Shortage& s) {
     return "The device has room: raise the budget or the memory fraction" +
            (wanted > s.limit ? "; " + covering("budget", wanted + s.inherited) : "") + ".";
   }
+  const auto was_asked = [](const Neighbour& job) {
+    return job.answer <= Neighbour::Answer::silent;
+  };
+  Bytes with_those_asked = 0;
+  for (const Neighbour& job : s.neighbours)
+    with_those_asked += was_asked(job) ? surplus(job.held, job.reserved) : 0;
+  if (!s.is_over_budget() && with_those_asked > 0 && with_those_asked >= lacking(s)) {
+    return "Other jobs keep what is missing: run their work inside torch_pool.turn(), so that they"
+           " give way between turns, or raise oom_timeout to wait longer.";
+  }
   // A context and its libraries seldom take this much, so the rest is likely a neighbour's.
   if (!s.is_over_budget() && neighbours(s).value_or(outside(s)) >= lacking(s) + (s.capacity / 50)) {
     return "Other users of the device hold what is missing: take it before they do (" +
@@ -146,7 +175,8 @@ std::string describe(const Shortage& s) {
          " has a total capacity of " + format_size(s.capacity) + " of which " +
          format_size(s.device_free) + " is free. " +
          (s.limit != kUnlimited ? format_size(s.budget) + " allowed by the budget. " : "") +
-         inside_the_pool(s) + outside_the_pool(s) + largest_blocks(s) + shortfall(s) + remedy(s);
+         inside_the_pool(s) + outside_the_pool(s) + name_the_neighbours(s) + largest_blocks(s) +
+         shortfall(s) + remedy(s);
 }
 
 }  // namespace

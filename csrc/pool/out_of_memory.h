@@ -45,6 +45,23 @@ struct Spilling {
   Bytes limit = 0;             ///< Zero unless the request was allowed to spill.
 };
 
+/// Another job of this user that holds memory on the device.
+struct Neighbour {
+  enum class Answer : std::uint8_t {
+    gave_all,            ///< It was asked.
+    silent,              ///< It was asked, but is stopped.
+    too_little,          ///< It was not asked, because that would not have helped.
+    does_not_cooperate,  ///< It was not asked.
+    cooperation_is_off,  ///< It was not asked, because this job does not cooperate.
+  };
+
+  std::uint64_t process = 0;
+  std::string command;
+  Bytes held = 0;
+  Bytes reserved = 0;
+  Answer answer = Answer::gave_all;
+};
+
 /// A request that could not be met.
 struct Shortage : Account {
   Bytes requested = 0;
@@ -59,6 +76,7 @@ struct Shortage : Account {
   Bytes idle_in_smallest_pages = 0;  ///< What would be idle if no page were larger than it must be.
   std::optional<Bytes> in_process{};
   std::array<Bytes, 3> largest{};
+  std::vector<Neighbour> neighbours{};  ///< The largest first.
 
   /// Whether the budget, and not the device, is what ran out first.
   [[nodiscard]] bool is_over_budget() const {

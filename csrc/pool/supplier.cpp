@@ -66,6 +66,20 @@ auto Supplier::despite_other_threads(const Attempt& attempt) {
   }
 }
 
+/// Repeats an attempt for as long as other jobs make room. The attempt may change `need`.
+template <typename Attempt>
+auto Supplier::with_neighbours(const Need& need, const Attempt& attempt) {
+  for (int failures = 1;; ++failures) {
+    auto result = despite_other_threads(attempt);
+    if (result) return result;
+    Need unmet = need;
+    unmet.failures = failures;
+    const Help help = hooks_.ask_neighbours(unmet);
+    if (help == Help::none) return result;
+    if (help == Help::all_there_is) return despite_other_threads(attempt);
+  }
+}
+
 Receipt Supplier::allocate(const Request& request) {
   const DeviceTraits& traits = parts_.pages.driver.traits();
   if (request.size > traits.address_budget) fail(request.size, request.caller);
@@ -138,9 +152,11 @@ std::optional<Receipt> Supplier::serve(Miss& miss, const Request& request) {
                ? parts_.spiller.serve(miss, request)
                : std::nullopt;
   };
+  const Need need{miss.size, miss.caller, Purpose::allocate, miss.capturing};
+  hooks_.await_turn(need);
   Remedy remedy;
   do {
-    if (auto receipt = despite_other_threads(own_remedies)) return receipt;
+    if (auto receipt = with_neighbours(need, own_remedies)) return receipt;
     // Host pages are already in use, so the user's hooks ran and did not free enough. Do not run
     // them again for each later request; spill at once.
     if (auto receipt = is_spilling() ? spill() : std::nullopt) return receipt;
@@ -180,7 +196,15 @@ bool Supplier::shed_to_limit() {
 }
 
 void Supplier::reserve(Bytes size, const Caller& caller) {
-  while (!despite_other_threads([&] { return try_reserve(size, caller); })) {
+  Need need{size, caller, Purpose::reserve};
+  hooks_.await_turn(need);
+  const auto attempt = [&] {
+    if (try_reserve(size, caller)) return true;
+    const Arena::Lock lock = parts_.arena.lock();
+    need.size = surplus(parts_.pages.budget.floor() + size, parts_.arena.reservable_bytes());
+    return false;
+  };
+  while (!with_neighbours(need, attempt)) {
     if (!hooks_.release_inherited()) throw error_for(size, Purpose::reserve);
   }
 }
@@ -224,13 +248,15 @@ bool Supplier::try_reserve(Bytes size, const Caller& caller) {
 Bytes Supplier::resume(Tag tag, const Caller& caller) {
   collect_shared();
   Pauser::Attempt attempt;
+  Need need{0, caller, Purpose::resume};
   const auto own_remedies = [&] {
     attempt = parts_.pauser.try_resume(tag, caller);
+    need.size = attempt.needed;
     return attempt.resumed;
   };
   Remedy remedy;
   do {
-    if (despite_other_threads(own_remedies)) return attempt.needed;
+    if (with_neighbours(need, own_remedies)) return attempt.needed;
   } while (recover(remedy, attempt.needed, Purpose::resume));
   throw error_for(attempt.needed, Purpose::resume);
 }
@@ -247,6 +273,7 @@ OutOfMemory Supplier::error_for(Bytes size, Purpose purpose, Spilling spilling) 
   shortage.spilling = spilling;
   shortage.has_waited = waits_;
   parts_.inspector.add_details(shortage);
+  if (hooks_.list_neighbours) shortage.neighbours = hooks_.list_neighbours();
   return OutOfMemory(shortage);
 }
 

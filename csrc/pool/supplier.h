@@ -12,8 +12,8 @@ namespace torch_pool {
 /// Sees a need for memory through to its end: an allocation that missed, a reservation or a resume.
 /// Safe from any thread, without the pool's lock.
 ///
-/// The pool's own remedies come first, then the user's hooks and policy, then offloading and
-/// spilling, and last the error. It is the only part that runs the hooks.
+/// The pool's own remedies come first, then the neighbours, then the user's hooks and policy, then
+/// offloading and spilling, and last the error. It is the only part that runs the hooks.
 class Supplier {
  public:
   struct Parts {
@@ -63,6 +63,8 @@ class Supplier {
   void fall_back_to_plain(Miss& miss, const std::string& reason);
   template <typename Attempt>
   auto despite_other_threads(const Attempt& attempt);
+  template <typename Attempt>
+  auto with_neighbours(const Need& need, const Attempt& attempt);
   /// Runs the next of the user's remedies. False if there is none left.
   [[nodiscard]] bool recover(Remedy& remedy, Bytes size, Purpose purpose) const;
   [[nodiscard]] OutOfMemory error_for(Bytes size, Purpose purpose, Spilling spilling = {}) const;

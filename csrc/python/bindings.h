@@ -33,6 +33,9 @@ Host python_host();
 /// Its `begin_waiting` and `pause`.
 std::shared_ptr<void> begin_interruptible_wait();
 void interruptible_sleep(Seconds time);
+/// Its `hold_other_threads` and `team`.
+bool hold_other_threads(const std::function<void()>& step);
+std::uint64_t distributed_team();
 
 /// Ends the trace that the pool is recording, if any, and begins one in `path`, if given.
 void record_trace(Pool& pool, const std::optional<std::string>& path);
@@ -42,6 +45,7 @@ void bind_errors();
 void bind_guard(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_traces(pybind11::module_& module);
+void bind_turns(pybind11::module_& module);
 /// Everything that needs a CUDA build of PyTorch.
 void bind_cuda(pybind11::module_& module);
 

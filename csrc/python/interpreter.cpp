@@ -68,6 +68,8 @@ Host python_host() {
   };
   host.pause = interruptible_sleep;
   host.begin_waiting = begin_interruptible_wait;
+  host.hold_other_threads = hold_other_threads;
+  host.team = distributed_team;
   return host;
 }
 

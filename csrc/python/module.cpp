@@ -42,6 +42,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   torch_pool::bind_guard(module);
   torch_pool::bind_memory(module);
   torch_pool::bind_traces(module);
+  torch_pool::bind_turns(module);
   module.def("no_stats", [] { return torch_pool::to_python(torch_pool::Stats{}); });
 #ifdef TORCH_POOL_WITH_CUDA
   torch_pool::bind_cuda(module);

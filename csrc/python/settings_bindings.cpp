@@ -32,6 +32,8 @@ SettingsChange change_from(const py::dict& given) {
       {"reserve", read_field<&Settings::reserve>},
       {"on_oom", read_field<&Settings::on_oom>},
       {"oom_timeout", read_field<&Settings::oom_timeout>},
+      {"cooperate", read_field<&Settings::cooperate>},
+      {"priority", read_field<&Settings::priority>},
   };
   std::vector<SettingsChange> changes;
   for (const auto& [name, value] : given) changes.push_back(readers.at(py::str(name))(value));

@@ -37,6 +37,7 @@ void Devices::open() {
     guards_.push_back(std::make_shared<Guard>(device, settings, surroundings_));
     pools_.push_back(&guards_.back()->pool());
     if (preparation_) preparation_(*pools_.back());
+    for (int turn = 0; turn < turns_; ++turn) guards_.back()->cooperation().enter_block({}, false);
   }
   count_.store(pools_.size(), std::memory_order_release);
 }
@@ -84,6 +85,30 @@ void Devices::prepare_each(std::function<void(Pool&)> step) {
   const std::scoped_lock lock(mutex_);
   preparation_ = std::move(step);
   for (Pool* pool : pools_) preparation_(*pool);
+}
+
+void Devices::enter_turn() {
+  std::unique_lock lock(mutex_);
+  ++turns_;
+  const std::vector<std::shared_ptr<Guard>> guards = guards_;
+  lock.unlock();
+  std::exception_ptr failure;
+  for (const std::shared_ptr<Guard>& guard : guards) {
+    const Stream stream = stream_if_started(device_of(guard->pool()));
+    try {
+      guard->cooperation().enter_block({stream}, !failure);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Devices::leave_turn() {
+  const std::scoped_lock lock(mutex_);
+  if (turns_ == 0) return;
+  --turns_;
+  for (const std::shared_ptr<Guard>& guard : guards_) guard->cooperation().leave_block();
 }
 
 }  // namespace torch_pool

@@ -52,6 +52,10 @@ class Devices {
   /// Runs `step` on every pool, now or as they are opened. It replaces an earlier one.
   void prepare_each(std::function<void(Pool&)> step);
 
+  /// A `turn()` block on every device, open or not. It is entered even if this throws.
+  void enter_turn();
+  void leave_turn();
+
  private:
   void configure_open_devices(const Configurator::Change& change);
 
@@ -61,6 +65,7 @@ class Devices {
   std::mutex mutex_;
   Settings settings_ = Settings::for_a_job();
   std::function<void(Pool&)> preparation_;
+  int turns_ = 0;
   Guard::Surroundings surroundings_;
 };
 

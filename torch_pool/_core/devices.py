@@ -71,16 +71,19 @@ class SimulatedDevice:
     """A device without a GPU, for testing. It runs the same pool, and costs hardly any RAM.
 
     Pass it as `device=`, and allocate on it with `MemoryManager`. Its streams are any integers, and
-    finish their work at once. It takes the same settings as `enable()`.
+    finish their work at once. It takes the same settings as `enable()`. Those of one size that are
+    made with `cooperate=True` are a single device, in all of this user's processes.
     """
 
     def __init__(self, capacity: int | str, **settings: object) -> None:
         size = parse_size(capacity).bytes
         if size == 0:
             raise ValueError(f"a simulated device needs a size such as 16GiB, not {capacity!r}")
-        self._driver = native().SimDriver(size)
+        parsed = parse_settings(settings)
+        is_shared = parsed.get("cooperate")
+        self._driver = native().shared_sim_driver(size) if is_shared else native().SimDriver(size)
         self._device = Device(self._driver.guard(), is_simulated=True)
-        self._device.configure(parse_settings(settings))
+        self._device.configure(parsed)
 
     @property
     def capacity(self) -> int:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 
 from torch_pool._core.sizes import GIB, MIB, Size, parse_duration, parse_share, parse_size
@@ -55,6 +56,12 @@ def _parse_policy(value: object) -> str:
     return _word(value)
 
 
+def _parse_priority(value: object) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,9}", _word(value)):
+        raise ValueError(f"{value!r} is not a whole number of up to nine digits, such as 1 or -5")
+    return int(_word(value))
+
+
 def _parse_trace_file(value: object) -> str | None:
     if _word(value) == "none" or _SWITCHES.get(_word(value)) is False:
         return None
@@ -84,6 +91,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "oom_timeout": parse_duration,
     "spill": _parse_cap,
     "offload": _parse_cap,
+    "cooperate": _parse_switch,
+    "priority": _parse_priority,
     "pinned": _parse_switch,
     "trace": _parse_trace_file,
     "growth_warning": _parse_switch,

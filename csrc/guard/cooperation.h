@@ -1,0 +1,64 @@
+#pragma once
+
+#include "guard/turn_wait.h"
+
+namespace torch_pool {
+
+/// A job's dealings with the other jobs of its user on one GPU. Safe from any thread.
+///
+/// Every job posts a card, for `torch-pool top` and for the neighbours' error messages. With
+/// `cooperate` it also lends memory and takes turns. It does nothing in a forked child.
+class Cooperation {
+ public:
+  Cooperation(Pool& pool, Scopes& scopes, const Host& host)
+      : pool_(pool), host_(host), standing_(pool, scopes) {}
+  Cooperation(const Cooperation&) = delete;
+  Cooperation& operator=(const Cooperation&) = delete;
+  ~Cooperation() { shut_down(); }
+
+  /// Call after the pool's settings have changed.
+  void follow_settings();
+  /// Ends the background work, for good.
+  void shut_down();
+
+  // The pool's hooks of the same names. The job posts its card at the first call.
+  void await_turn(const Need& need);
+  [[nodiscard]] Help ask_neighbours(const Need& need);
+  [[nodiscard]] std::vector<Neighbour> list_neighbours();
+
+  /// Opens a `turn()` block, **even if it throws**, as for Ctrl-C. With `waits` it first waits for
+  /// room, and brings back what went to the host.
+  void enter_block(const Caller& caller, bool waits = true);
+  void leave_block();
+
+ private:
+  /// Lets one thread at a time get in line.
+  class Place;
+
+  void sit_down();
+  [[nodiscard]] std::optional<Seconds> listen();
+  bool read_cards(const Board& board);
+  [[nodiscard]] bool is_active() const;
+  [[nodiscard]] TurnWait::Parts parts() { return {pool_, standing_, lender_, host_}; }
+
+  Pool& pool_;
+  const Host& host_;
+  const pid_t process_ = getpid();
+  Standing standing_;
+  Lender lender_{pool_, standing_, host_};
+
+  std::mutex mutex_;  ///< For joining and leaving, and `has_ended_`.
+  bool has_ended_ = false;
+  std::atomic<bool> is_used_{false};
+  std::atomic<bool> cooperates_{false};
+  std::atomic<bool> has_neighbours_{false};  ///< Or memory to bring back.
+  std::atomic<bool> is_stopping_{false};
+  std::atomic<bool> is_asked_{false};
+
+  std::mutex line_;  ///< Held by the thread that is in line.
+  TurnWait::Lessons lessons_;
+
+  Ticker listener_{[this] { return listen(); }};
+};
+
+}  // namespace torch_pool
