@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 import torch_pool
-from torch_pool._cli import doctor, explain, plot, replay
+from torch_pool._cli import doctor, explain, plot, replay, top, trim
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,6 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             "explain", help="say what holds a snapshot's memory", allow_abbrev=False
         )
     )
+    top.add_arguments(
+        commands.add_parser("top", help="show who has what on each GPU", allow_abbrev=False)
+    )
+    trim.add_arguments(
+        commands.add_parser("trim", help="ask a process for its idle memory", allow_abbrev=False)
+    )
     commands.add_parser("doctor", help="check the versions, the build and the GPUs")
     arguments = parser.parse_args(argv)
     # Importing PyTorch warns if NumPy is missing, but no command needs it.
@@ -35,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "replay": replay.run,
         "plot": plot.run,
         "explain": explain.run,
+        "top": top.run,
+        "trim": trim.run,
         "doctor": lambda _: doctor.run(),
     }
     try:
