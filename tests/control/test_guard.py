@@ -253,6 +253,6 @@ def test_without_a_gpu_the_error_points_to_the_simulated_device():
     assert "device=SimulatedDevice" in result.stderr
 
 
-def test_the_example_of_sharing_runs_without_a_gpu():
-    output = run(sys.executable, ROOT / "examples/share_a_gpu.py").stdout
+def test_the_example_of_reserving_runs_without_a_gpu():
+    output = run(sys.executable, ROOT / "examples/reserve.py").stdout
     assert "the neighbour is refused" in output
