@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from benchmarks.guard import caps, limits
+from benchmarks.guard import caps, limits, sharing
 from benchmarks.harness import allocators, forking, publish
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.tables import Tables
@@ -41,6 +41,7 @@ _ORDER: list[Part] = [
     pause.run,
     recording.run,
     blocks.run,  # Last in the workers, because it leaves every allocator's tables large.
+    sharing.run,
     patterns.run,
     wide.run,
 ]
