@@ -1,6 +1,8 @@
 import importlib.metadata
 import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from support import ROOT, run
@@ -14,6 +16,27 @@ pytest.register_assert_rewrite("memory_cases", "offload_cases", "offload_librari
 def pytest_addoption(parser):
     parser.addoption("--sanitize", action="store_true", help="run the C++ tests under sanitizers")
     parser.addoption("--slow", action="store_true", help="also install and compile from scratch")
+
+
+def _own_shared_folder():
+    # A short path, because it is part of the names of sockets.
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("TORCH_POOL_TEST_FOLDER", folder)
+        yield Path(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _apart_from_real_jobs():
+    yield from _own_shared_folder()
+
+
+@pytest.fixture
+def shared_folder():
+    """Where the processes that this test starts find each other, and nobody else."""
+    yield from _own_shared_folder()
 
 
 @pytest.fixture

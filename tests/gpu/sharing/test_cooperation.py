@@ -1,0 +1,153 @@
+"""Real jobs in too little room for all of them. This process takes the rest of the GPU."""
+
+import json
+import sys
+
+import pytest
+import torch
+from gpu_support import gibibytes
+from jobs import JobError, at_once, jobs, soon
+from support import GIB, MIB, run
+
+from torch_pool._cli.cards import read_cards
+
+pytestmark = pytest.mark.whole_card
+
+START = """
+import os, random
+os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+import torch, torch_pool
+from torch import nn
+
+torch_pool.enable(cooperate=True, oom_timeout=20)
+torch.use_deterministic_algorithms(True)
+
+def filled(gibibytes, value=7):
+    return torch.full([int(gibibytes * (1 << 28))], value, dtype=torch.int32, device="cuda")
+
+def new_trainer():
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, batch_first=True), 4)
+        model = nn.Sequential(nn.Embedding(8000, 512), layers, nn.Linear(512, 8000))
+    optimizer, shapes = torch.optim.AdamW(model.parameters()), random.Random(0)
+
+    def step(batch=48):
+        tokens = torch.randint(8000, (batch, shapes.randint(300, 500)), device="cuda")
+        loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+def train(steps):
+    step = new_trainer()
+    return [step() for _ in range(steps)]
+
+# The context, cuBLAS and the kernels take their memory before the room is measured out.
+new_trainer()(1)
+filled(0.01).min().item()
+import gc; gc.collect()
+torch.cuda.empty_cache()
+"""
+
+
+@pytest.fixture
+def start(shared_folder):
+    with jobs() as start_job:
+
+        def start_several(count):
+            started = [start_job("pass") for _ in range(count)]
+            at_once(started, START)
+            return started
+
+        yield start_several
+
+
+def all_but(size):
+    torch.cuda.empty_cache()
+    return gibibytes((torch.cuda.mem_get_info()[0] - size) // (2 * MIB) * 2 / 1024)
+
+
+def card_of(job):
+    return next(card for card in read_cards() if card.pid == job.pid)
+
+
+def test_training_jobs_that_peak_at_once_get_the_same_losses_as_alone(start):
+    alone, *sweep = start(5)
+    losses, peak = alone.run("result = train(25), torch.cuda.max_memory_allocated()")
+    alone.run("gc.collect(); torch.cuda.empty_cache()")
+    _ballast = all_but(1.5 * peak + GIB)
+    assert at_once(sweep, "result = train(25)") == [losses] * 4
+
+
+def test_a_job_that_is_moved_in_its_backward_pass_gets_the_right_gradients(start):
+    """The first job holds 2.5 GiB of 6 and wants 2.5 more. The second holds 2 and wants 3 more."""
+    first, second = start(2)
+    _ballast = all_but(6 * GIB)
+    first.run("torch_pool.enable(priority=1); kept = filled(2.5)")
+    second.start("""
+    weights = torch.ones(1 << 28, device="cuda", requires_grad=True)
+    weights.register_hook(lambda gradient: filled(3).min().item() and None)
+    weights[:1000].sum().backward()
+    result = weights.grad.sum().item(), weights.min().item()
+    """)
+    soon(lambda: card_of(second).waited_for > 2 * GIB and card_of(second).live >= 2 * GIB)
+    assert first.run("result = filled(2.5, 9).min().item(), kept.min().item()") == (9, 7)
+    first.run("del kept")
+    assert second.finish() == (1000, 1)
+    assert second.run("result = torch_pool.stats().host_bytes") > 0
+
+
+def test_models_in_turn_train_as_they_do_alone(start):
+    alone, *pair = start(3)
+    losses = alone.run("step = new_trainer(); result = [step(4) for _ in range(3)]")
+    alone.run("del step; gc.collect(); torch.cuda.empty_cache()")
+    _ballast = all_but(7 * GIB)
+    for job in pair:
+        job.run("with torch_pool.turn(): step, weights = new_trainer(), filled(4)")
+    code = """
+    with torch_pool.turn():
+        result = step(4), weights.min().item(), torch.cuda.memory_reserved() > weights.nbytes
+    """
+    for loss in losses:
+        assert at_once(pair, code) == [(loss, 7, True)] * 2
+
+
+def test_a_lenders_capture_survives_and_the_lender_is_named(start):
+    lender, borrower = start(2)
+    _ballast = all_but(6 * GIB)
+    lender.run("""
+    x, graph = filled(0.01), torch.cuda.CUDAGraph()
+    x.add_(0)
+    filled(4)
+    torch.cuda.synchronize()
+    torch.cuda.set_stream(torch.cuda.Stream())
+    graph.capture_begin()
+    x.add_(1)
+    """)
+    with pytest.raises(JobError, match=rf"Process {lender.pid} .* it was asked"):
+        borrower.run("torch_pool.enable(oom_timeout=0.5); filled(4)")
+    lender.run("x.add_(1); graph.capture_end()")
+    assert borrower.run("result = filled(4).min().item()") == 7
+    assert lender.run("graph.replay(); result = x.min().item()") == 9
+
+
+def test_top_and_trim_and_a_neighbour_that_is_killed(start):
+    holder, waiter = start(2)
+    ballast = all_but(6 * GIB)
+    holder.run("kept = filled(4); filled(0.5)")
+    run(sys.executable, "-m", "torch_pool", "trim", holder.pid)
+    assert card_of(holder).idle < 128 * MIB
+    waiter.start("result = filled(4).min().item()")
+    soon(lambda: card_of(waiter).waited_for > 3 * GIB)
+    gpus = json.loads(run(sys.executable, "-m", "torch_pool", "top", "--json").stdout)["gpus"]
+    holder.kill()
+    assert waiter.finish() == 7
+    (gpu,) = (each for each in gpus if each["processes"])
+    assert gpu["uuid"] == str(torch.cuda.get_device_properties(0).uuid)
+    assert {holder.pid, waiter.pid} <= {each["pid"] for each in gpu["processes"]}
+    listed = sum(each["held_bytes"] for each in gpu["processes"])
+    assert gpu["other_bytes"] + listed > ballast.nbytes + 4 * GIB
