@@ -38,6 +38,7 @@ class Cooperation::Place {
   void take() {
     while (!lock_.try_lock()) owner_.host_.pause(1ms);
     is_taken_by_this_thread = true;
+    owner_.pool_.divert_hits(false);  // The other threads may be about to free what is missing.
   }
 
   /// A signal handler or a finalizer may allocate while its thread waits.
@@ -86,6 +87,7 @@ void Cooperation::shut_down() {
   standing_.board()->ring(standing_.board()->id());
   listener_.stop();
   lender_.stop();
+  pool_.divert_hits(false);
   // The memory comes free only when the process has ended. Until then, the card tells the
   // neighbours that it is worth waiting for.
   if (cooperates_.exchange(false) && has_neighbours_) {
@@ -121,6 +123,7 @@ bool Cooperation::read_cards(const Board& board) {
   const Card self = standing_.hear(demands);
   has_neighbours_ = any || self.has(Flag::evicted);
   is_asked_ = demands(self).any_waits;
+  pool_.divert_hits(standing_.wants_every_request());
   lender_.hear(self, demands(self));
   return any;
 }

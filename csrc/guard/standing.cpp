@@ -33,15 +33,7 @@ Card Standing::update(const Change& change) {
   return card_;
 }
 
-Books Standing::books() const {
-  const Account account = pool_.account();
-  const Stats stats = pool_.stats();
-  const Bytes idle = surplus(account.backed(), account.used() + account.private_free);
-  return {account.held,        account.live,        std::min(idle, account.held),
-          account.reserved,    account.limit,       account.headroom,
-          account.on_host,     stats.demoted_bytes, stats.live_blocks.all.added,
-          pool_.is_capturing()};
-}
+Books Standing::books() const { return pool_.books(); }
 
 std::shared_ptr<Board> Standing::board() { return copy_under(mutex_, board_); }
 

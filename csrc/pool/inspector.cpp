@@ -101,6 +101,28 @@ Account Inspector::account() {
   return account;
 }
 
+Books Inspector::books() {
+  const Arena::Lock lock = arena_.lock();
+  const Ledger& ledger = arena_.ledger();
+  const Stats& stats = ledger.stats();
+  Bytes idle =
+      surplus(ledger.backed(), stats.active_bytes.all.current + arena_.demoted().unused_bytes());
+  for (const Space& space : arena_.spaces().all()) {
+    if (!space.can_give()) idle = surplus(idle, space.free_bytes());
+  }
+  return {
+      .held = ledger.held(),
+      .live = ledger.live(),
+      .idle = std::min(idle, ledger.held()),
+      .reserved = pages_.budget.floor(),
+      .limit = pages_.budget.limit(),
+      .headroom = pages_.budget.headroom(),
+      .on_host = ledger.on_host() + std::min(stats.paused_bytes.current, pauser_.buffer_bytes()),
+      .demoted = arena_.demoted().bytes(),
+      .allocations = stats.live_blocks.all.added,
+      .is_capturing = order_.captures.any()};
+}
+
 Shortage Inspector::shortage(Bytes requested, Purpose purpose) {
   Shortage shortage{account(), requested, purpose};
   const Arena::Lock lock = arena_.lock();

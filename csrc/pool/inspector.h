@@ -3,6 +3,7 @@
 #include "arena/snapshot.h"
 #include "features/pauser.h"
 #include "features/spiller.h"
+#include "pool/books.h"
 #include "pool/out_of_memory.h"
 
 namespace torch_pool {
@@ -28,6 +29,7 @@ class Inspector {
 
   [[nodiscard]] Bytes live_bytes();
   [[nodiscard]] Account account();
+  [[nodiscard]] Books books();
   [[nodiscard]] Shortage shortage(Bytes requested, Purpose purpose);
   /// Adds what costs too much to find out unless an error will show it.
   void add_details(Shortage& shortage);

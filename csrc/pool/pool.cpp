@@ -14,7 +14,8 @@ Pool::~Pool() {
 }
 
 inline Block* Pool::find_hit(const Request& request) {
-  Area* area = request.size <= largest_request_ ? arena_.find_area(request) : nullptr;
+  const Bytes largest = largest_hit_.load(std::memory_order_relaxed);
+  Area* area = request.size <= largest ? arena_.find_area(request) : nullptr;
   if (area == nullptr || !area->space.is_present()) [[unlikely]] {
     return nullptr;
   }

@@ -45,6 +45,9 @@ class Pool {
   /// Throws `PauseError` if a kernel would fault on the block around `address`.
   void require_present(Address address);
 
+  /// While this is on, every request goes the way of a miss, and so past `Hooks::await_turn`.
+  void divert_hits(bool diverts) { largest_hit_ = diverts ? 0 : largest_request_; }
+
   // Settings and limits
 
   [[nodiscard]] Settings settings();
@@ -117,6 +120,7 @@ class Pool {
   [[nodiscard]] Stats survey();
   [[nodiscard]] Bytes live_bytes() { return inspector_.live_bytes(); }
   [[nodiscard]] Account account() { return inspector_.account(); }
+  [[nodiscard]] Books books() { return inspector_.books(); }
   [[nodiscard]] Bytes largest_request(Stream stream) { return inspector_.largest_request(stream); }
   /// Of one private pool or, by default, of everything.
   [[nodiscard]] Snapshot snapshot(const PoolId& only = kMainPool, bool with_history = true) {
@@ -146,6 +150,7 @@ class Pool {
   // Each part uses only those above it.
   std::shared_ptr<Driver> driver_;
   const Bytes largest_request_ = driver_->traits().address_budget;
+  std::atomic<Bytes> largest_hit_{largest_request_};
   Hooks hooks_;
   ActivityLog activity_;
   Ledger ledger_;

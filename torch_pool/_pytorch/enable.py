@@ -5,10 +5,12 @@ import threading
 import warnings
 from typing import cast
 
+from torch_pool._control.turns import CellTurns
 from torch_pool._core import nccl
 from torch_pool._core.enabled import is_enabled, mark_enabled
 from torch_pool._core.gpus import missing_cuda
 from torch_pool._core.settings import parse_settings, settings_from_environment, to_native
+from torch_pool._explaining.roots import notebook_shell
 from torch_pool._explaining.uncaught import explain_uncaught_errors
 from torch_pool._loader.extension import native
 from torch_pool._offloading.setting import follow_offload_setting, prepare_every_gpu
@@ -79,6 +81,8 @@ def _start() -> None:
     install()
     mark_enabled()
     explain_uncaught_errors()
+    if shell := notebook_shell():
+        CellTurns(shell)
     torch.cuda._lazy_call(_follow_nccl_variables)
 
 
