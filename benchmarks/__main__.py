@@ -16,7 +16,7 @@ from benchmarks.pinned import pinned
 from benchmarks.pool import blocks, patterns, pause, scenarios, spill, stall, threads, traces
 from benchmarks.programs.catalogue import PROGRAMS
 from benchmarks.programs.synthetic import PATTERNS
-from benchmarks.torch import explaining, generation, live, startup, wide
+from benchmarks.torch import explaining, generation, live, offloading, startup, wide
 from benchmarks.trace import alone, reading, recording
 from torch_pool._core.gpus import missing_cuda
 
@@ -39,6 +39,7 @@ _ORDER: list[Part] = [
     by_hand.run,
     spill.run,
     pause.run,
+    offloading.run,
     recording.run,
     blocks.run,  # Last in the workers, because it leaves every allocator's tables large.
     sharing.run,

@@ -252,6 +252,15 @@ def test_an_error_in_mid_step_loses_nothing(bench, make, error):
     bench.compare(job, 0.7)
 
 
+def test_what_cannot_spill_has_others_make_way(bench):
+    bench.limit(60 * MIB)
+    first = torch.full([10 * MIB], 3.0, device=bench.where)
+    with torch_pool.region("cannot spill"):
+        second = torch.full([10 * MIB], 4.0, device=bench.where)
+    assert (first[-1].item(), first[0].item(), second[-1].item()) == (3, 3, 4)
+    assert bench.stats().host_bytes >= 20 * MIB
+
+
 def test_past_the_limit_on_host_memory_comes_the_usual_error(bench):
     bench.limit(50 * MIB, offload="16MiB")
     with pytest.raises(torch.OutOfMemoryError):

@@ -77,7 +77,7 @@ def _unlimited(job: Job) -> tuple[float, int]:
     return _timed(job.step, 1, 2), torch.cuda.max_memory_allocated()
 
 
-def _training(build: _Builder, ratios: tuple[float, ...], has_rivals: bool) -> _Figures:
+def _training(build: _Builder, ratios: tuple[float, ...], rivals: tuple[str, ...]) -> _Figures:
     job = _built(build)
     unit, need = _unlimited(job)
     rows = {}
@@ -85,16 +85,18 @@ def _training(build: _Builder, ratios: tuple[float, ...], has_rivals: bool) -> _
         rows["fits"] = _row(job.step, unit, 1)
         for ratio in ratios:
             torch_pool.enable(budget=int(need / ratio))
-            rows[f"needs {ratio} times the budget"] = _row(job.step, unit, 3)
-    if has_rivals:
-        torch_pool.enable(budget=int(need / ratios[-1]))
-        with torch.autograd.graph.save_on_cpu(pin_memory=True):
-            rows["`save_on_cpu` instead"] = _row(job.step, unit, 1)
-        torch._C._host_emptyCache()
+            rows[f"needs {ratio} times the budget"] = _row(job.step, unit, 3 if unit > 0.5 else 5)
+    torch_pool.enable(budget=int(need / ratios[-1]))
+    if "checkpointing" in rivals:
         job.models[0].gradient_checkpointing_enable({"use_reentrant": False})
         torch.cuda.empty_cache()
         rows["checkpointing instead"] = _row(job.step, unit, 1)
-        torch_pool.enable(budget="off")
+        job.models[0].gradient_checkpointing_disable()
+    if "save_on_cpu" in rivals:
+        with torch.autograd.graph.save_on_cpu(pin_memory=True):
+            rows["`save_on_cpu` instead"] = _row(job.step, unit, 1)
+        torch._C._host_emptyCache()
+    torch_pool.enable(budget="off")
     return rows
 
 
@@ -174,7 +176,7 @@ def _samples_a_second(batch: int, budget: int | None, offloads: bool) -> float:
     with _offloading() if offloads else contextlib.nullcontext():
         torch.cuda.set_per_process_memory_fraction((budget or total) / total)
         try:
-            return batch / _timed(job.step, 3 if offloads else 1, 2)
+            return batch / _timed(job.step, 4 if offloads else 1, 2)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -199,9 +201,11 @@ def _largest_fast_batch(bench: Bench, allocator: str, full_speed: Callable[[int]
 def _measurements() -> dict[str, Callable[[], _Figures]]:
     training = functools.partial(functools.partial, _training)
     return {
-        "GPT-2 medium": training(oversized.gpt2_medium, (1.1, 1.25), True),
-        "LoRA": training(oversized.lora, (1.1, 1.25, 1.5), True),
-        "Checkpointed": training(oversized.checkpointed, (1.1, 1.25, 1.5), False),
+        "GPT-2 medium": training(
+            oversized.gpt2_medium, (1.1, 1.25), ("checkpointing", "save_on_cpu")
+        ),
+        "LoRA": training(oversized.lora, (1.1, 1.25, 1.5), ("checkpointing",)),
+        "Checkpointed": training(oversized.checkpointed, (1.1, 1.25, 1.5), ()),
         "Inference": _inference_rows,
         "Pipeline": _pipeline,
     }

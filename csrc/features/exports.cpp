@@ -28,6 +28,7 @@ std::optional<Share> Exports::share(Address address) {
   }
   BlockNotes& notes = notes_of(*block);
   if (notes.share == 0) notes.share = ++shares_;
+  notes.opened = 0;
   share.serial = notes.share;
   return share;
 }
@@ -36,7 +37,9 @@ ExportedPages Exports::pages(Address block, std::uint64_t serial, Bytes offset, 
                              const std::function<bool(std::size_t)>& chosen) {
   std::vector<Range> homes;
   Arena::Lock lock = arena_.lock();
-  const Range memory = pages_under(shared_block(block, serial));
+  Block& shared = shared_block(block, serial);
+  ++notes_of(shared).opened;
+  const Range memory = pages_under(shared);
   for (; offset < memory.size && homes.size() < count; offset = homes.back().end() - memory.start) {
     homes.push_back(pages_.table.home_at(memory.start + offset).range);
   }
@@ -54,13 +57,42 @@ ExportedPages Exports::pages(Address block, std::uint64_t serial, Bytes offset, 
   return exported;
 }
 
+void Exports::end_unused_shares(Tag tag) {
+  std::map<Address, std::pair<std::uint64_t, std::uint64_t>> shares;  // Serial, and times opened.
+  std::vector<PageName> names;
+  std::vector<Address> homes;
+  Arena::Lock lock = arena_.lock();
+  arena_.live().for_each([&](Address start, const Block& block) {
+    if (!is_shared(block) || find_notes(block)->opened == 0) return;
+    if (tag != nullptr && area_of(block).space.tag != tag) return;
+    shares[start] = {find_notes(block)->share, find_notes(block)->opened};
+    for (const Home& home : pages_.table.homes_in(pages_under(block)))
+      homes.push_back(home.range.start);
+  });
+  lock.unlock();
+  try {
+    for (const Address home : homes) names.push_back(pages_.mapper.name_page_at(home));
+  } catch (const Error&) {
+    return;  // Another thread has freed one of them.
+  }
+  if (names.empty() || pages_.supply.holders_may_use(names)) return;
+  lock.lock();
+  for (const auto& [start, state] : shares) {
+    // It may have been shared or opened again since the receivers were asked.
+    Block* block = arena_.live().find(start);
+    if (block == nullptr || !is_shared(*block)) continue;
+    BlockNotes& notes = notes_of(*block);
+    if (state == std::pair{notes.share, notes.opened}) notes.share = 0;
+  }
+}
+
 Range Exports::pages_under(const Block& block) const {
   const Address start = pages_.table.home_at(block.address).range.start;
   return {start, pages_.table.home_at(block.address + (block.size - 1)).range.end() - start};
 }
 
-const Block& Exports::shared_block(Address address, std::uint64_t serial) const {
-  const Block* block = arena_.live().find(address);
+Block& Exports::shared_block(Address address, std::uint64_t serial) const {
+  Block* block = arena_.live().find(address);
   if (block == nullptr || !is_shared(*block) || find_notes(*block)->share != serial ||
       area_of(*block).backing != Backing::paged) {
     throw Error("the sending process has freed the tensor");

@@ -35,6 +35,9 @@ class Exports {
   [[nodiscard]] ExportedPages pages(Address block, std::uint64_t serial, Bytes offset,
                                     std::size_t count,
                                     const std::function<bool(std::size_t)>& chosen);
+  /// Ends the sharing of a region's blocks or, with no tag, of all, if each has been opened and no
+  /// receiver has any of them left.
+  void end_unused_shares(Tag tag);
   /// Call before a descriptor leaves the process.
   void set_holders(std::shared_ptr<PageHolders> holders) {
     pages_.supply.set_holders(std::move(holders));
@@ -43,7 +46,7 @@ class Exports {
  private:
   [[nodiscard]] Range pages_under(const Block& block) const;
   /// Throws `Error` unless the block at `address` is still that share.
-  [[nodiscard]] const Block& shared_block(Address address, std::uint64_t serial) const;
+  [[nodiscard]] Block& shared_block(Address address, std::uint64_t serial) const;
 
   Arena& arena_;
   PageStore& pages_;

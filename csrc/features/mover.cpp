@@ -4,7 +4,7 @@ namespace torch_pool {
 namespace {
 
 /// Small enough that the first pages are swapped while the later ones are copied.
-constexpr Bytes kDepartureSize = 128 * kMiB;
+constexpr Bytes kDepartureSize = 64 * kMiB;
 
 }  // namespace
 

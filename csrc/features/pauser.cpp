@@ -87,9 +87,9 @@ std::vector<Space*> Pauser::spaces_of(Tag tag, Presence presence) {
 void Pauser::refuse_shared_blocks(Tag tag, const std::vector<Space*>& spaces) const {
   arena_.live().for_each([&](Address /*start*/, const Block& block) {
     if (is_shared(block) && std::ranges::count(spaces, &area_of(block).space) > 0) {
-      throw PauseError("cannot pause " + subject_of(tag) + ": a tensor of " +
-                       format_size(block.size) +
-                       " in it was sent to another process. Drop it on both sides first.");
+      throw PauseError(
+          "cannot pause " + subject_of(tag) + ": a tensor of " + format_size(block.size) +
+          " in it was sent to another process, which has yet to open it or to drop it.");
     }
   });
 }

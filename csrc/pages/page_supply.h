@@ -9,7 +9,7 @@
 namespace torch_pool {
 
 /// Other processes that keep shared pages mapped. The device gets a page back only once they have
-/// let go of it too. Neither call throws.
+/// let go of it too. No call throws.
 class PageHolders {
  public:
   virtual ~PageHolders() = default;
@@ -17,6 +17,8 @@ class PageHolders {
   virtual void recall(std::span<const PageName> pages) = 0;
   /// Waits until they have, for a bounded time.
   virtual void wait() = 0;
+  /// False only if none of them has a tensor in those pages.
+  [[nodiscard]] virtual bool may_use(std::span<const PageName> pages) = 0;
 };
 
 /// Creates pages, and gives them back to the driver. Safe from any thread.
@@ -43,6 +45,7 @@ class PageSupply {
   /// From now on, `release` recalls shared pages from them.
   void set_holders(std::shared_ptr<PageHolders> holders);
   void wait_for_holders();
+  [[nodiscard]] bool holders_may_use(std::span<const PageName> pages);
 
   /// Whether the device gives `size` bytes when it is asked, whatever it reports as free.
   [[nodiscard]] bool device_gives(Bytes size);

@@ -135,7 +135,8 @@ std::string remedy_outside(const Shortage& s) {
            (s.has_waited ? "), or raise oom_timeout to wait longer."
                          : "), or wait for it with on_oom=wait_and_retry.");
   }
-  return "The job needs more than there is: use a smaller batch, or gradient checkpointing." +
+  return "The job needs more than there is: use a smaller batch, or gradient checkpointing, or set "
+         "offload." +
          (s.spilling.suits_request
               ? " If this is a rare spike, let it use slow host memory: " + enough_to_spill(s) + "."
               : "");

@@ -231,6 +231,7 @@ void Pool::forget_idle_streams() {
 
 PauseReport Pool::pause(Tag tag, Contents contents, const Caller& caller) {
   supplier_.collect_shared();
+  if (exports_.any()) exports_.end_unused_shares(tag);
   const PauseReport report = pauser_.pause(tag, contents, caller);
   pages_.supply.wait_for_holders();
   // The pause has happened, so an error from here on would tell the caller a lie.

@@ -142,8 +142,18 @@ std::optional<Receipt> Supplier::serve(Miss& miss, const Request& request) {
   const auto own_remedies = [&] {
     return with_fallback(miss, [&] { return try_ladder(miss, request); });
   };
+  const auto can_spill = [&] {
+    const Arena::Lock lock = parts_.arena.lock();
+    return parts_.spiller.suits(miss);
+  };
   const auto spill = [&] {
+    const bool could_ever_fit =
+        offloads_ && parts_.inspector.shortage(miss.size, Purpose::allocate).could_ever_fit();
     while (!miss.capturing && shed(miss.size, ShedFor::request)) {
+      if (auto receipt = despite_other_threads(own_remedies)) return receipt;
+    }
+    // A request that cannot spill, as in a region, has others make way.
+    while (!miss.capturing && !can_spill() && could_ever_fit && shed(miss.size, ShedFor::budget)) {
       if (auto receipt = despite_other_threads(own_remedies)) return receipt;
     }
     if (auto receipt = parts_.spiller.serve(miss, request)) return receipt;

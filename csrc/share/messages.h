@@ -34,6 +34,7 @@ struct PageReply {
 
 /// Pages that the sender has released. The receiver lets go of them, and answers with one byte.
 struct Recall {
+  bool only_asks = false;  ///< The pages stay, and the byte says whether a tensor uses any.
   std::size_t count = 0;
   std::array<PageName, 512> pages{};
 };

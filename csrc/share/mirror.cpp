@@ -133,6 +133,15 @@ void Mirror::recall(std::span<const PageName> names) {
   needs_tidying_ = true;
 }
 
+bool Mirror::uses_any(std::span<const PageName> names) const {
+  const std::set<PageName> named(names.begin(), names.end());
+  return std::ranges::any_of(windows_, [&](const Window& window) {
+    return std::ranges::any_of(window.pages, [&](const auto& entry) {
+      return named.contains(entry.second.page.name) && window.is_used(entry.second.page.home);
+    });
+  });
+}
+
 void Mirror::recall_all() { all_recalled_ = needs_tidying_ = true; }
 
 bool Mirror::tidy() {

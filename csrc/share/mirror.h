@@ -41,6 +41,7 @@ class Mirror {
   /// These pages go at the first `tidy` at which nothing can use them.
   void recall(std::span<const PageName> names);
   void recall_all();
+  [[nodiscard]] bool uses_any(std::span<const PageName> names) const;
   /// Unmaps the recalled pages that are idle. False if some that no view uses are left.
   bool tidy();
 

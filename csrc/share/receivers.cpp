@@ -7,6 +7,16 @@ namespace {
 
 constexpr Channel::Patience kTimeToLetGo = std::chrono::seconds(2);
 
+std::vector<Recall> messages_for(std::span<const PageName> pages, bool only_asks) {
+  std::vector<Recall> messages;
+  for (; !pages.empty(); pages = pages.subspan(messages.back().count)) {
+    Recall& recall = messages.emplace_back(Recall{only_asks});
+    recall.count = std::min(pages.size(), recall.pages.size());
+    std::ranges::copy(pages.first(recall.count), recall.pages.begin());
+  }
+  return messages;
+}
+
 }  // namespace
 
 template <typename Talk>
@@ -33,11 +43,7 @@ void Receivers::add(Channel channel) {
 }
 
 void Receivers::recall(std::span<const PageName> pages) {
-  while (!pages.empty()) {
-    Recall recall;
-    recall.count = std::min(pages.size(), recall.pages.size());
-    std::ranges::copy(pages.first(recall.count), recall.pages.begin());
-    pages = pages.subspan(recall.count);
+  for (const Recall& recall : messages_for(pages, false)) {
     on_each_line([&](Line& line) {
       for (; line.channel.is_readable(); --line.unanswered) line.channel.receive<std::byte>();
       line.channel.send(recall);
@@ -47,12 +53,32 @@ void Receivers::recall(std::span<const PageName> pages) {
 }
 
 void Receivers::wait() {
-  on_each_line([](Line& line) {
-    for (; line.unanswered > 0; --line.unanswered) {
-      if (!line.channel.is_readable(kTimeToLetGo)) throw Error("the receiver does not answer");
-      line.channel.receive<std::byte>();
+  on_each_line([&](Line& line) { hear(line); });
+}
+
+bool Receivers::may_use(std::span<const PageName> pages) {
+  bool is_used = false;
+  for (const Recall& question : messages_for(pages, true)) {
+    on_each_line([&](Line& line) {
+      hear(line);
+      line.channel.send(question);
+      ++line.unanswered;
+      is_used = hear(line) || is_used;
+    });
+  }
+  return is_used || copy_under(mutex_, has_lost_track_);
+}
+
+bool Receivers::hear(Line& line) {
+  bool is_used = false;
+  for (; line.unanswered > 0; --line.unanswered) {
+    if (!line.channel.is_readable(kTimeToLetGo)) {
+      has_lost_track_ = true;
+      throw Error("the receiver does not answer");
     }
-  });
+    is_used = line.channel.receive<std::byte>() != std::byte{} || is_used;
+  }
+  return is_used;
 }
 
 void Receivers::try_clear() {

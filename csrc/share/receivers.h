@@ -17,6 +17,7 @@ class Receivers final : public PageHolders {
   void add(Channel channel);
   void recall(std::span<const PageName> pages) override;
   void wait() override;
+  [[nodiscard]] bool may_use(std::span<const PageName> pages) override;
   /// Hangs up on all of them, unless another thread is talking to one.
   void try_clear();
 
@@ -30,8 +31,12 @@ class Receivers final : public PageHolders {
   template <typename Talk>
   void on_each_line(const Talk& talk);
 
+  /// Waits for the answers that it owes. True if one of them says that pages are in use.
+  bool hear(Line& line);
+
   std::mutex mutex_;
   std::vector<Line> lines_;
+  bool has_lost_track_ = false;  ///< A receiver that was hung up on may still have tensors.
 };
 
 }  // namespace torch_pool

@@ -141,11 +141,13 @@ void Sender::hear_recalls() {
   try {
     for (;;) {
       const auto recall = recalls_.receive_whenever<Recall>();
+      const auto names = std::span(recall.pages).first(std::min(recall.count, recall.pages.size()));
       std::unique_lock lock(mutex_);
-      mirror_.recall(std::span(recall.pages).first(std::min(recall.count, recall.pages.size())));
+      const bool is_used = recall.only_asks && mirror_.uses_any(names);
+      if (!recall.only_asks) mirror_.recall(names);
       lock.unlock();
       bool is_tidy = tidy();
-      recalls_.send(std::byte{});
+      recalls_.send(is_used ? std::byte{1} : std::byte{});
       while (!is_tidy && !recalls_.is_readable(kTimeToTidyAgain)) is_tidy = tidy();
     }
   } catch (const Error&) {

@@ -26,6 +26,7 @@ _SIMULATED_CAPACITY = 80 * GIB
 _LARGEST_CAPACITY = 8 << 40
 _PAGE = 2 * MIB
 _NOT_FOR_A_REPLAY = {"reserve", "on_oom", "oom_timeout", "pinned", "trace", "growth_warning"}
+_NOT_FOR_A_REPLAY |= {"offload", "cooperate", "priority"}
 
 # Microseconds for each page, measured on an H100: see docs/benchmarks.md.
 _PAGE_COSTS = {"created": 13, "mapped": 32, "unmapped": 21, "released": 15}

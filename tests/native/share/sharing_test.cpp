@@ -76,6 +76,24 @@ TEST(a_receiver_maps_only_the_pages_of_the_block) {
   EXPECT_EQ(pair.left_after_release(block), 0);
 }
 
+TEST(a_pause_works_once_the_receiver_has_let_go) {
+  Pair pair;
+  const Range block = pair.sender.use(6 * kMiB);
+  const auto pause = [&] { return pair.sender.pool.pause(nullptr, Contents::keep); };
+  for (std::uint8_t round = 1; round <= 2; ++round) {
+    const Pair::Sent sent = pair.send_stamped(block, round);
+    EXPECT_THROWS(PauseError, pause(), "another process");
+    std::shared_ptr<void> base = pair.open(sent);
+    EXPECT_THROWS(PauseError, pause(), "another process");
+    EXPECT_EQ(pair.first_byte(sent), round);
+    base.reset();
+    EXPECT(pause().released == 6 * kMiB && pair.receiver.device->resources() == 0);
+    EXPECT_THROWS(Error, pair.open(sent), "has freed");
+    pair.sender.pool.resume(nullptr);
+    EXPECT_EQ(byte_on(*pair.sender.device, block.start), round);
+  }
+}
+
 TEST(pages_that_are_shared_again_open_with_no_import) {
   Pair pair;
   for (std::uint8_t turn = 1; turn <= 3; ++turn) {
