@@ -39,10 +39,10 @@ class Bench:
 
     def compare(self, job, share):
         """Run it freely, and then in a share of what that took. Returns the second's statistics."""
-        start = self.stats().live_bytes
         with torch_pool.track(device=self.device) as scope:
             expected, _ = self.run(job)
-        self.limit(share * (scope.peak_bytes - start))
+        gc.collect()  # What is left, such as a library's workspace, is no part of the job.
+        self.limit(share * (scope.peak_bytes - self.stats().live_bytes))
         results, stats = self.run(job)
         assert results == expected
         assert all(each.held_bytes <= self.guard.budget for each in stats)
@@ -153,6 +153,19 @@ def test_a_small_batch_among_large_ones_sends_nothing(bench):
     bench.limit(80 * MIB)
     _, stats = bench.run(lambda where: jobs.training(jobs.deep(where), [8192] * 4 + [4096, 8192]))
     assert [each.offloaded_activation_bytes > 0 for each in stats[3:6]] == [True, False, True]
+
+
+def test_a_lower_budget_is_met_by_sending_more_and_not_by_waiting(bench):
+    bench.limit(95 * MIB)
+    steps = jobs.training(jobs.deep(bench.where), [8192] * 6)
+    for _ in range(4):
+        next(steps)
+    before = bench.stats()
+    bench.guard.budget -= 20 * MIB
+    next(steps)
+    after = bench.stats()
+    assert after.offloaded_activation_bytes >= before.offloaded_activation_bytes + 18 * MIB
+    assert after.offload_step_bytes == 2 * after.offloaded_activation_bytes
 
 
 def test_the_model_that_is_called_again_and_again_comes_to_the_device(bench):

@@ -44,6 +44,7 @@ class _Current:
         self.is_backward = self.has_run_short = False
         bus.pool.take_rise()
         self.start = self.need = bus.pool.need()  # At its start, and at the latest check.
+        bus.pool.measure_room()
         self.spare = bus.spare()
 
     def last_early_check(self) -> float:

@@ -10,7 +10,7 @@ from gpu_support import keep_busy
 from offload_cases import *  # noqa: F403
 from offload_cases import Bench
 from offload_libraries import *  # noqa: F403
-from support import ROOT, run
+from support import ROOT, python, run
 
 from torch_pool._offloading import setting
 
@@ -72,9 +72,10 @@ def test_a_graph_is_captured_and_replayed_beside_offloaded_weights(bench):
 
 
 def test_the_example():
-    limited, free = (
-        run(sys.executable, ROOT / "examples/offload.py", env=settings)
-        for settings in ({"TORCH_POOL": "budget=2500MiB,offload=8GiB"}, {})
-    )
+    """A checkout is not installed, so nothing reads TORCH_POOL unless `enable()` is called."""
+    example = ROOT / "examples/offload.py"
+    code = "import runpy, sys, torch_pool; torch_pool.enable(); runpy.run_path(sys.argv[1])"
+    limited = python(code, example, env={"TORCH_POOL": "budget=2500MiB,offload=8GiB"})
+    free = run(sys.executable, example)
     assert (len(limited.stdout.splitlines()), limited.stdout) == (8, free.stdout)
     assert limited.stderr.count("of saved activations") == 1
