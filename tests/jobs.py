@@ -22,6 +22,7 @@ class JobError(Exception):
 
 def _serve(connection, environment):
     os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     names = {}
     with contextlib.suppress(EOFError):
         while code := connection.recv():

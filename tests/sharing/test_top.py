@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs import soon
+from jobs import PATIENCE, soon
 from support import MIB, ROOT, compile_library, python, run
 
 from torch_pool._cli import main
@@ -70,7 +70,14 @@ def test_a_command_line_stays_text(shared_folder):
 def test_it_refreshes_in_a_terminal(tenant):
     job = tenant("rise(64)")
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "torch_pool", "top"]
+    # A background job ignores Ctrl-C, and so would its children.
+    code = "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    command = [
+        sys.executable,
+        "-c",
+        f"{code}; runpy.run_module('torch_pool', None, '__main__')",
+        "top",
+    ]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
     with subprocess.Popen(command, stdout=theirs, cwd=ROOT, env=environment) as top:
         os.close(theirs)
@@ -78,8 +85,10 @@ def test_it_refreshes_in_a_terminal(tenant):
             soon(lambda: b"64.00 MiB" in os.read(ours, 1 << 16))
             job.run("rise(8)")
             soon(lambda: b"72.00 MiB" in os.read(ours, 1 << 16))
-        finally:
             top.send_signal(signal.SIGINT)
+            top.wait(PATIENCE)
+        finally:
+            top.kill()
     os.close(ours)
     assert top.returncode == 130
 
