@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ import torch
 import torch_pool
 from benchmarks.harness.allocators import POOL
 from benchmarks.harness.bench import Bench
-from benchmarks.harness.device import gibibytes, is_out_of_memory, pin, seconds
+from benchmarks.harness.device import capped, gibibytes, is_out_of_memory, pin, seconds
 from benchmarks.harness.tables import Table, Tables
 from benchmarks.programs import oversized
 from benchmarks.programs.oversized import Job
@@ -169,20 +170,16 @@ def _pipeline() -> _Figures:
         return {"one fits": _row(step, unit, 3), "pausing each by hand instead": paused}
 
 
-def _samples_a_second(batch: int, budget: int | None, offloads: bool) -> float:
+def _samples_a_second(batch: int, budget: float, offloads: bool) -> float:
     """Of GPT-2 medium. Zero if it runs out of memory."""
-    job = _built(functools.partial(oversized.gpt2_medium, batch=batch))
-    total = torch.cuda.get_device_properties(0).total_memory
-    with _offloading() if offloads else contextlib.nullcontext():
-        torch.cuda.set_per_process_memory_fraction((budget or total) / total)
+    with _offloading() if offloads else contextlib.nullcontext(), capped(budget):
+        job = _built(functools.partial(oversized.gpt2_medium, batch=batch))
         try:
             return batch / _timed(job.step, 4 if offloads else 1, 2)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             return 0
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def _largest_fast_batch(bench: Bench, allocator: str, full_speed: Callable[[int], float]) -> int:
@@ -229,7 +226,7 @@ def run(bench: Bench) -> Tables:
 
     @functools.cache
     def full_speed(batch: int) -> float:
-        return bench.team.call(bench.team.names[0], _samples_a_second, batch, None, False)
+        return bench.team.call(bench.team.names[0], _samples_a_second, batch, math.inf, False)
 
     batches = {name: [_largest_fast_batch(bench, name, full_speed)] for name in bench.team.names}
     title = "The largest batch of GPT-2 medium that trains in 16 GiB at 80% of full speed"

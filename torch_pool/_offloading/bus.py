@@ -56,6 +56,10 @@ class Bus:
         """The bytes of each that are in host pages."""
         return self.pool.on_host([each.data_ptr() for each in storages])
 
+    def not_all_here(self, storages: list[Storage]) -> list[Storage]:
+        """Those that are on the host, or partly so."""
+        return [each for each, size in zip(storages, self.on_host(storages), strict=True) if size]
+
     def allocate(self, size: int) -> Storage:
         return torch.empty(size, dtype=torch.uint8, device=self.where).untyped_storage()
 

@@ -54,7 +54,7 @@ class Copies:
         self._weights = layer.weights()
         self._versions = list(map(_version_of, self._weights))
         storages = [each for each in bus.storages_of(self._weights) if each._cdata not in busy]
-        away = [each for each, size in zip(storages, bus.on_host(storages), strict=True) if size]
+        away = bus.not_all_here(storages)
         is_small = sum(each.nbytes() for each in away) <= most
         self.staged = [Staged(bus, each) for each in away] if is_small else []
         self.size = sum(each.size for each in self.staged)

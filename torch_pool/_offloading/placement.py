@@ -43,10 +43,8 @@ class Placement:
         self._last_plan: tuple[int, object] = (0, None)
 
     def search_again(self) -> None:
-        self._searched = (
-            -1,
-            0.0,
-        )  # The models' time at the last search, and the need for the next.
+        # The models' time at the last search, and the need that calls for the next.
+        self._searched = (-1, 0.0)
 
     def cold(self) -> Cold:
         self._search()

@@ -93,10 +93,7 @@ class Stepper:
             whole = [
                 each for each in state.values() if torch.is_tensor(each) and not each._is_view()
             ]
-            storages = bus.storages_of(whole)
-            away = [
-                each for each, size in zip(storages, bus.on_host(storages), strict=True) if size
-            ]
+            away = bus.not_all_here(bus.storages_of(whole))
             if not 0 < (size := sum(each.nbytes() for each in away)) <= most:
                 continue
             if not pieces or filled + size > min(most, PIECE):
