@@ -67,6 +67,8 @@ def has_hooks():
         jobs.reentrant_checkpoints,
         jobs.own_hooks,
         jobs.retained_graph,
+        jobs.activations_changed_after_saving,
+        jobs.activations_changed_long_after,
         jobs.function_transform_inside,
         jobs.closure,
         jobs.no_optimizer,
@@ -128,6 +130,8 @@ def test_layers_are_fetched_and_the_results_stay(bench, job):
         jobs.trained_weights,
         jobs.double_backward,
         jobs.weights_that_change_themselves,
+        jobs.weights_that_change_now_and_then,
+        jobs.updated_during_backward,
         jobs.saved_at_any_moment,
         jobs.teacher_and_average,
         jobs.compiled,
@@ -136,6 +140,12 @@ def test_layers_are_fetched_and_the_results_stay(bench, job):
 )
 def test_the_results_stay(bench, job):
     assert any(each.host_bytes for each in bench.compare(job, 0.6))
+
+
+@pytest.mark.parametrize("job", [jobs.large_model, jobs.weights_behind_pointers])
+def test_layers_that_do_not_change_are_not_written_back(bench, job):
+    last = bench.compare(job, 0.6)[-1]
+    assert 0 < last.offload_step_bytes < 1.5 * last.offloaded_weight_bytes
 
 
 def test_a_job_that_fits_gets_no_hooks(bench):

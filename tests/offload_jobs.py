@@ -1,5 +1,6 @@
 """Small jobs for the tests of offloading. Each yields a tensor for every step, to be compared."""
 
+import collections
 import contextlib
 import copy
 import io
@@ -170,6 +171,25 @@ def double_backward(where):
     return training(model, [8192] * 3, backward=with_penalty)
 
 
+def activations_changed_after_saving(where, delay=1):
+    """Through `.data`, so the backward pass raises nothing, and uses the new values."""
+
+    def call(block, x):
+        if block is model.blocks[0]:
+            kept.clear()
+        kept.append(block(x))
+        if len(kept) > delay:
+            kept.popleft().data.mul_(0.5)
+        return kept[-1]
+
+    model, kept = deep(where, call=call), collections.deque()
+    return training(model, 8192)
+
+
+def activations_changed_long_after(where):
+    return activations_changed_after_saving(where, delay=11)
+
+
 def function_transform_inside(where):
     def call(block, x):
         slope = torch.func.grad(lambda row: block(row).sum())(x[0].detach())
@@ -201,6 +221,53 @@ def weights_that_change_themselves(where):
         block.linear.register_forward_pre_hook(change)
     yield from inference(model)
     yield sum(each.detach().sum() for each in model.parameters())
+
+
+def weights_that_change_now_and_then(where):
+    """Not in the first calls, and through aliases as well. One block runs twice in each call."""
+
+    def call(block, x):
+        calls[block] += 1
+        if block in model.blocks[::5] and calls[block] % 4 == 3:
+            aliases[block].mul_(0.9)
+        return block(block(x) if block is model.blocks[6] else x)
+
+    def change(module, inputs):
+        calls[module] += 1
+        if calls[module] % 4 == 3:
+            module.weight.data.mul_(1.01)
+
+    model, calls = wide(where, 24, call=call), collections.Counter()
+    aliases = {block: block.linear.weight.data for block in model.blocks}
+    for block in model.blocks[1::5]:
+        block.linear.register_forward_pre_hook(change)
+    yield from inference(model)
+    yield sum(each.detach().sum() for each in model.parameters())
+
+
+def weights_behind_pointers(where):
+    """A custom kernel takes a pointer that allows writing, whether it writes or not."""
+
+    def point(module, inputs):
+        module.weight.data_ptr()
+
+    model = wide(where, 24)
+    for block in model.blocks:
+        block.linear.register_forward_pre_hook(point)
+    return inference(model)
+
+
+def updated_during_backward(where):
+    def update(weight):
+        weight.data.sub_(weight.grad, alpha=0.01)
+        weight.grad = None
+
+    model = wide(where, 24)
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(update)
+    for _ in range(STEPS):
+        model(batch(model, 4)).square().mean().backward()
+        yield sum(each.detach().sum() for each in model.parameters())
 
 
 def saved_at_any_moment(where):

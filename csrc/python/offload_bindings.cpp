@@ -3,6 +3,7 @@
 #include "python/offload_bindings.h"
 
 #include <c10/core/StorageImpl.h>
+#include <c10/core/impl/COW.h>
 
 #include "base/process.h"
 #include "guard/guard.h"
@@ -190,6 +191,30 @@ void bind_overflow(OffloadingClass& type) {
           ReleaseGil());
 }
 
+/// `handle` is a storage's `_cdata`.
+c10::StorageImpl& storage_at(std::uintptr_t handle) {
+  return *to_pointer<c10::StorageImpl*>(Address{handle});
+}
+
+void bind_storages(py::module_& module) {
+  // Every view of each storage then uses the other's memory.
+  module.def("swap_storages", [](std::uintptr_t first, std::uintptr_t second) {
+    std::swap(storage_at(first).mutable_data_ptr(), storage_at(second).mutable_data_ptr());
+  });
+  // Marks it as copy-on-write, and returns whether it had that mark still. It shares its memory
+  // with no other, so PyTorch only takes the mark off when it hands out a pointer to write through.
+  module.def("mark_storage", [](std::uintptr_t handle) {
+    c10::StorageImpl& storage = storage_at(handle);
+    if (c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) return true;
+    c10::impl::cow::lazy_clone_storage(storage);
+    return false;
+  });
+  // Python's own `data_ptr()` would take the mark off.
+  module.def("address_of_storage", [](std::uintptr_t handle) {
+    return reinterpret_cast<std::uintptr_t>(storage_at(handle).data());
+  });
+}
+
 }  // namespace
 
 void bind_offloading(py::module_& module) {
@@ -208,11 +233,7 @@ void bind_offloading(py::module_& module) {
   bind_copies(module, type);
   bind_parcels(module, type);
   bind_overflow(type);
-  // Every view of each storage then uses the other's memory.
-  module.def("swap_storages", [](std::uintptr_t first, std::uintptr_t second) {
-    std::swap(to_pointer<c10::StorageImpl*>(Address{first})->mutable_data_ptr(),
-              to_pointer<c10::StorageImpl*>(Address{second})->mutable_data_ptr());
-  });
+  bind_storages(module);
 }
 
 }  // namespace torch_pool

@@ -5,7 +5,10 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING
 
-from torch_pool._offloading.bus import Bus, Storage
+import torch
+
+from torch_pool._offloading.bus import Bus, Storage, address_of
+from torch_pool._offloading.watching import Watch
 
 if TYPE_CHECKING:
     from torch_pool import _native
@@ -21,12 +24,13 @@ class Activation:
         self.storage: Storage | None = storage
         self._original = weakref.ref(storage)
         self._parcel: _native.Parcel | None = None
+        self._watch: Watch | None = None  # On the original, until the parcel is known to be true.
         self._arrival: _native.Transfer | None = None
         self._is_early = self._is_awaited = False
 
     def __del__(self) -> None:
         self._count(-1)
-        self.storage = self._arrival = None
+        self.storage = self._watch = self._arrival = None
         self._bus.spare()
 
     def _count(self, sign: int) -> None:
@@ -54,19 +58,33 @@ class Activation:
         if self.storage is None or self.storage.nbytes() != self.size:
             return False
         if self._parcel is None:
-            self._parcel = bus.pool.send(self.storage.data_ptr(), self.size, bus.stream())
+            self._parcel = bus.pool.send(address_of(self.storage), self.size, bus.stream())
+            self._watch = Watch(self.storage) if self._parcel else None
             bus.moved += self.size if self._parcel else 0
         return self._parcel is not None
 
     def release(self) -> bool:
-        """Let go of its device memory. Later work on the current stream waits for the copy."""
+        """Let go of its device memory, with `settle`. The current stream waits for the copy."""
         bus = self._bus
         if self.storage is None or self._parcel is None:
             return False
-        bus.pool.await_sent(self._parcel, self.storage.data_ptr(), bus.stream())
+        bus.pool.await_sent(self._parcel, address_of(self.storage), bus.stream())
         self._arrival = None
         self._become(None)
-        bus.spare()
+        return True
+
+    def settle(self) -> bool:
+        """Finish a release. False while the job holds the original, and so may yet write to it."""
+        if self._watch is None or self.storage is not None:
+            return True
+        if torch._C._storage_Use_Count(self._watch.storage._cdata) > 1:
+            return False
+        if self._watch.is_touched():
+            self._become(self._watch.storage)
+            self._parcel = None
+            if self.send():
+                self.release()
+        self._watch = None
         return True
 
     def fetch(self) -> Storage:

@@ -16,6 +16,7 @@ import torch
 
 from torch_pool._offloading.activation import Activation
 from torch_pool._offloading.bus import Bus, Storage
+from torch_pool._offloading.leftovers import Leftovers
 from torch_pool._offloading.passes import Forecast, Pass, last_early_check
 from torch_pool._offloading.saved import Search, StandIn, nodes_of
 from torch_pool._offloading.shield import is_in_backward, unseen
@@ -57,6 +58,7 @@ class Activations:
 
     def __init__(self, bus: Bus, lock: threading.RLock) -> None:
         self._bus, self._lock = bus, lock
+        self.leftovers = Leftovers(bus, lock)
         self._alive: weakref.WeakValueDictionary[int, Activation] = weakref.WeakValueDictionary()
         self._count = 0
         self._away: _Queue = deque()  # The earliest first.
@@ -92,6 +94,7 @@ class Activations:
         """Call now and then with a module's output."""
         if (now := self._now) is None or now.is_backward:
             return
+        self.leftovers.settle()
         self._note_peak(now)
         check, forecast = now.checks, now.forecast
         now.checks += 1
@@ -161,7 +164,7 @@ class Activations:
             with self._bus.stopwatch.waiting():
                 while now.released < before + size and now.leaving:
                     activation = now.leaving.popleft()()
-                    if activation is not None and activation.release():
+                    if activation is not None and self.leftovers.release(activation):
                         now.released += activation.size
                         self._away.append(weakref.ref(activation))
         return now.released > before
@@ -182,7 +185,7 @@ class Activations:
         gone, last = 0, now.last_early_check() if now and not late_too else float("inf")
         for activation in list(self._alive.values()):
             if gone < size and activation.check <= last and activation.send():
-                gone += activation.size * activation.release()
+                gone += activation.size * self.leftovers.release(activation)
                 self._away.append(weakref.ref(activation))
         self._kept_free += size if gone and now and now.is_backward else 0
         return gone > 0
@@ -217,6 +220,7 @@ class Activations:
 
     def _fetch_ahead(self, largest: int) -> None:
         """The latest first, as far as there is room."""
+        self.leftovers.settle()
         kept_free = _GRADIENTS_AT_ONCE * largest + self._kept_free
         while self._away:
             activation = self._away[-1]()

@@ -16,6 +16,11 @@ Storage: TypeAlias = torch.UntypedStorage
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
+def address_of(storage: Storage) -> int:
+    """Unlike `data_ptr()`, it does not count as a write."""
+    return native().address_of_storage(storage._cdata)
+
+
 class Bus:
     """Between one device and the host."""
 
@@ -43,7 +48,7 @@ class Bus:
             return None
         try:
             storage: Storage = tensor.untyped_storage()
-            return storage if storage.data_ptr() else None
+            return storage if address_of(storage) else None
         except RuntimeError:
             return None  # Sparse and wrapped tensors have none.
 
@@ -54,7 +59,7 @@ class Bus:
 
     def on_host(self, storages: list[Storage]) -> list[int]:
         """The bytes of each that are in host pages."""
-        return self.pool.on_host([each.data_ptr() for each in storages])
+        return self.pool.on_host(list(map(address_of, storages)))
 
     def not_all_here(self, storages: list[Storage]) -> list[Storage]:
         """Those that are on the host, or partly so."""

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Iterator
 
 import torch
 
 from torch_pool._offloading.bus import Bus
-from torch_pool._offloading.staging import Staged
+from torch_pool._offloading.staging import Watched
 
 # They read a few rows of a large table, so that is best left where it is.
 _TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-
-
-def _version_of(weight: torch.Tensor) -> int:
-    return 0 if weight.is_inference() else weight._version
 
 
 class Layer:
@@ -23,9 +20,8 @@ class Layer:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._modules = [weakref.ref(module)]
-        self.is_checked = False  # Whether a use of its copies has been compared with the originals.
-        # Its weights change without PyTorch's knowledge, as through `.data`.
-        self.changes_unseen = False
+        # Whether its last call touched its weights. Custom and compiled kernels do, even to read.
+        self.touches_weights = False
 
     def include(self, modules: list[torch.nn.Module]) -> None:
         self._modules[1:] = map(weakref.ref, modules)
@@ -37,13 +33,6 @@ class Layer:
         tables = (each._parameters for each in self._alive() if not isinstance(each, _TABLES))
         return [weight for table in tables for weight in table.values() if weight is not None]
 
-    def may_change(self) -> bool:
-        """If so, its copies are made when it is called, and written back when it returns."""
-        is_training = any(module.training for module in self._alive())
-        return self.changes_unseen or (
-            is_training and any(weight.requires_grad for weight in self.weights())
-        )
-
 
 class Copies:
     """Those of one layer's weights that are on the host, on their way to the device or there."""
@@ -51,48 +40,38 @@ class Copies:
     def __init__(self, bus: Bus, layer: Layer, busy: set[int], most: int) -> None:
         """It leaves the `busy` storages alone, and all of them if they are more than `most`."""
         self.layer, self._stopwatch = layer, bus.stopwatch
-        self._weights = layer.weights()
-        self._versions = list(map(_version_of, self._weights))
-        storages = [each for each in bus.storages_of(self._weights) if each._cdata not in busy]
+        storages = [each for each in bus.storages_of(layer.weights()) if each._cdata not in busy]
         away = bus.not_all_here(storages)
         is_small = sum(each.nbytes() for each in away) <= most
-        self.staged = [Staged(bus, each) for each in away] if is_small else []
+        self.staged = [Watched(bus, each) for each in away] if is_small else []
         self.size = sum(each.size for each in self.staged)
-
-    def _has_changed(self) -> bool:
-        return list(map(_version_of, self._weights)) != self._versions
-
-    def _is_found_to_differ(self) -> bool:
-        """Only the first use is compared, because that reads the weights over the bus again."""
-        if self.layer.is_checked or self.layer.may_change():
-            return False
-        self.layer.changes_unseen = any(each.differs() for each in self.staged)
-        return self.layer.changes_unseen
 
     def is_stale(self) -> bool:
         """For copies that were made ahead."""
-        return self._has_changed() or self._is_found_to_differ()
+        return any(each.watch.is_touched() for each in self.staged)
 
     def enter(self) -> None:
-        if self.staged:
-            with self._stopwatch.waiting():
-                for each in self.staged:
-                    each.enter()
+        if not self.staged:
+            return
+        with self._stopwatch.waiting():
+            with contextlib.suppress(torch.OutOfMemoryError):
+                for each in self.staged if self.layer.touches_weights else []:
+                    each.keep_spare()
+                    self.size += each.size
+            for each in self.staged:
+                each.enter()
 
-    def leave(self, is_sure_to_change: bool = False) -> None:
-        write_back = True
+    def leave(self) -> None:
+        changed = self.staged  # In case Ctrl-C cuts the comparison short.
         try:
-            write_back = is_sure_to_change or self._has_changed() or self.layer.may_change()
-            write_back = write_back or self._is_found_to_differ()
-            self.layer.is_checked = self.layer.is_checked or bool(self.staged)
-        except torch.OutOfMemoryError:
-            write_back = True  # There was no room to compare them.
+            self.layer.touches_weights = self.is_stale()
+            changed = [each for each in self.staged if each.has_changed()]
         finally:
             for each in self.staged:
-                each.leave(write_back)
-            if write_back and self.staged:
+                each.leave(write_back=each in changed)
+            if changed:
                 with self._stopwatch.waiting():
-                    for each in self.staged:
+                    for each in changed:
                         each.wait()
 
 

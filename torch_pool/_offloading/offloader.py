@@ -237,6 +237,7 @@ class Offloader:
         if is_check and not self._bus.is_capturing():
             steps.activations.check(output)
         if id(module) == call.module:
+            steps.activations.leftovers.settle_before_backward(output)
             self._end_call()
 
     def _recomputed(self, module: torch.nn.Module) -> Layer | None:

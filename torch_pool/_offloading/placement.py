@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch_pool._offloading.bus import Bus, Storage
+from torch_pool._offloading.bus import Bus, Storage, address_of
 from torch_pool._offloading.models import Model, Models
 from torch_pool._offloading.optimizers import Optimizers
 from torch_pool._offloading.shield import others_are_busy
@@ -138,4 +138,4 @@ class Placement:
 
 
 def _addresses(storages: list[Storage]) -> list[int]:
-    return [each.data_ptr() for each in storages]
+    return list(map(address_of, storages))

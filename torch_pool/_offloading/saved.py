@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torch_pool._offloading.bus import Bus, Storage
+from torch_pool._offloading.bus import Bus, Storage, address_of
 
 _PREFIX = "_raw_saved_"
 # A smaller tensor is not worth the time that its hooks take.
@@ -74,7 +74,7 @@ class Search:
             return None
         is_weight = torch.nn.Parameter in (type(tensor), type(tensor._base))
         is_special = tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized
-        if is_weight or is_special or not self._bus.pool.can_send(storage.data_ptr()):
+        if is_weight or is_special or not self._bus.pool.can_send(address_of(storage)):
             return None
         return storage
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 
 from torch_pool._loader.extension import native
-from torch_pool._offloading.bus import Bus, Storage
+from torch_pool._offloading.bus import Bus, Storage, address_of
+from torch_pool._offloading.watching import Watch
 
 
 class Staged:
@@ -14,7 +17,7 @@ class Staged:
 
     def __init__(self, bus: Bus, storage: Storage) -> None:
         self._bus, self.storage = bus, storage
-        self.size, self._home = storage.nbytes(), storage.data_ptr()
+        self.size, self._home = storage.nbytes(), address_of(storage)
         self._other = bus.allocate(self.size)  # The copy, or the original while that is in use.
         self._copy = self._other.data_ptr()
         self._transfer = bus.pool.copy_in(
@@ -46,10 +49,35 @@ class Staged:
             self._bus.moved += self.size
         native().swap_storages(self.storage._cdata, self._other._cdata)
 
-    def differs(self) -> bool:
-        """Whether the copy and the original hold other bytes. It waits for the device."""
+
+class Watched(Staged):
+    """A copy that knows whether it is out of date, and whether it has to be written back."""
+
+    def __init__(self, bus: Bus, storage: Storage) -> None:
+        self.watch = Watch(storage)
+        self._spare: torch.Tensor | None = None
+        super().__init__(bus, storage)
+
+    def _words(self, storage: Storage) -> torch.Tensor:
+        return self._bus.view(storage, torch.uint8 if self.size % 8 else torch.int64)
+
+    def keep_spare(self) -> None:
+        """Call before `enter`. Comparing with a second copy is cheaper than writing back."""
         self.wait()
-        dtype = torch.uint8 if self.size % 8 else torch.int64
-        return not torch.equal(
-            self._bus.view(self.storage, dtype), self._bus.view(self._other, dtype)
-        )
+        self._spare = self._words(self._other).clone()
+
+    def has_changed(self) -> bool:
+        """False only if that is sure. With a spare, it may wait for the device."""
+        if not self.watch.is_touched():
+            return False
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._spare is None or not torch.equal(self._spare, self._words(self.storage))
+        return True
+
+    def enter(self) -> None:
+        with self.watch.looking_away():
+            super().enter()
+
+    def leave(self, write_back: bool) -> None:
+        with self.watch.looking_away():
+            super().leave(write_back)

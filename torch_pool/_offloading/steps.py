@@ -127,6 +127,8 @@ class Steps:
     def shed(self, requested: int) -> bool:
         """Make room for a request that has failed, the cheapest way first."""
         pool, placement, activations = self._bus.pool, self.placement, self.activations
+        if activations.leftovers.settle():
+            return True
         size = max(pool.note_shortage(requested), int(_LEAST_SHED * pool.measure_room()))
         cold = placement.cold()
         moved = placement.demote(cold.idle, size)

@@ -50,7 +50,7 @@ class Streamer:
     def end(self) -> list[Layer]:
         """Returns the layers that were called, in order."""
         while self._open:
-            self._close(was_cut_short=not self._is_backward)
+            self._close()
         self._ahead.clear()
         used, self._used = self._used or [], None
         if self._is_backward:
@@ -118,12 +118,10 @@ class Streamer:
         with self._lock:
             unseen(self.end)
 
-    def _close(self, was_cut_short: bool = False) -> None:
+    def _close(self) -> None:
         copies = self._open.pop()
         self.busy -= {each.storage._cdata for each in copies.staged}
-        # A hook may update a weight as soon as its gradient is there.
-        is_trained = self._is_backward and any(w.requires_grad for w in copies.layer.weights())
-        copies.leave(was_cut_short or is_trained)
+        copies.leave()
 
     def _overlaps_open(self, copies: Copies) -> bool:
         return any(each.storage._cdata in self.busy for each in copies.staged)
@@ -151,7 +149,7 @@ class Streamer:
         while ahead < self._room * _AHEAD_SHARE and self._next_fetch < len(self._order):
             place, layer = self._next_fetch, self._order[self._next_fetch]
             self._next_fetch += 1
-            if not layer.may_change() and (copies := self._fetch(layer)).size:
+            if (copies := self._fetch(layer)).size:
                 self._ahead[place] = copies
                 ahead += copies.size
         self.most = max(self.most, ahead + sum(each.size for each in self._open))
