@@ -29,6 +29,16 @@ constexpr Bytes kPagesInAllRoom = 256;
 /// The largest step is forgotten by this share with each later one.
 constexpr Bytes kStepsToForget = 16;
 
+/// Steps are alike once so many in a row have needed what the one before did, to within this share.
+constexpr int kRepeatsToBeAlike = 2;
+constexpr Bytes kNeedPerDifference = 1024;
+/// Their peak is known, so they can do with less margin. Part of it is for small gaps in each
+/// layer, which strand as much in any page larger than themselves.
+constexpr Bytes kPagesInUnusedRoomIfAlike = 8;
+constexpr Bytes kPagesInAllRoomIfAlike = 64;
+constexpr Bytes kNeedPerGaps = 64;
+constexpr Bytes kLeastForGaps = 64 * kMiB;
+
 /// A power of two of about `size`, or zero if that is no larger than usual.
 Bytes large_page(Bytes size) {
   const Bytes page = std::min(std::bit_floor(size), kLargestPage);
@@ -74,7 +84,12 @@ Bytes PageSizes::for_regrowth() const {
       std::max(page, std::min(kLargestInLargePool, regrowth_ / kRegrowthPerStranded)));
 }
 
-Bytes PageSizes::for_regrowth_within(Bytes room) const {
+Bytes PageSizes::for_regrowth_within(Bytes room, Bytes size) const {
+  return std::max(for_any_step(surplus(room, size)), for_alike_steps(room, size));
+}
+
+/// `room` is what is left after the request.
+Bytes PageSizes::for_any_step(Bytes room) const {
   const Bytes most = stats_.held_bytes.all.current + room;
   const Bytes unused = std::min(room, surplus(most, after_trim_ + largest_step_));
   if (unused >= 2 * largest_step_) return for_regrowth();
@@ -82,6 +97,17 @@ Bytes PageSizes::for_regrowth_within(Bytes room) const {
   const Bytes safe = most < kLargePool ? kUsualLargest : most / kPagesInAllRoom;
   const Bytes page = std::bit_floor(std::min({for_regrowth(), unused / kPagesInUnusedRoom, safe}));
   return page >= kUsualLargest ? page : 0;
+}
+
+Bytes PageSizes::for_alike_steps(Bytes room, Bytes size) const {
+  if (repeats_ < kRepeatsToBeAlike) return 0;
+  const Bytes most = stats_.held_bytes.all.current + room;
+  const Bytes unused = std::min(surplus(room, size), surplus(most, need_));
+  const Bytes gaps = std::max(kLeastForGaps, need_ / kNeedPerGaps);
+  const Bytes page =
+      std::bit_floor(std::min({for_regrowth(), surplus(unused, gaps) / kPagesInUnusedRoomIfAlike,
+                               most / kPagesInAllRoomIfAlike}));
+  return page > for_request(kLargestPage) ? page : 0;
 }
 
 Bytes PageSizes::for_resumed(Bytes block) const {
@@ -92,7 +118,7 @@ Bytes PageSizes::for_promoted(Bytes size) const {
   return std::min(size, for_request(size * kPagesPerRequest));
 }
 
-void PageSizes::note_trim(Bytes released) {
+void PageSizes::note_trim(Bytes released, Bytes need) {
   if (released == 0) return;  // Jobs often empty the cache twice in a row.
   const double work = work_done(stats_);
   const Bytes pages = released / kUsualLargest;
@@ -100,6 +126,9 @@ void PageSizes::note_trim(Bytes released) {
                          kCostlyShareOfTime * (work - std::exchange(work_, work));
   regrowth_ = is_costly ? std::min(released, last_released_) : 0;
   largest_step_ = std::max(released, largest_step_ - (largest_step_ / kStepsToForget));
+  const bool is_alike = std::max(need, need_) - std::min(need, need_) <= need / kNeedPerDifference;
+  repeats_ = is_alike ? std::min(repeats_ + 1, kRepeatsToBeAlike) : 0;
+  need_ = need;
   // Blocks that outlive their step may be keeping large pages.
   const Bytes stranded = surplus(stats_.held_bytes.all.current, stats_.active_bytes.all.current);
   if (stranded > regrowth_ / kRegrowthPerStranded) regrowth_ = 0;

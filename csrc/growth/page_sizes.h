@@ -29,8 +29,9 @@ class PageSizes {
   /// Zero unless the pool is growing back after the cache was emptied out of habit.
   [[nodiscard]] Bytes for_regrowth() const;
   /// The same, made smaller or zero so that what such pages strand fits into the room that the
-  /// job's steps leave unused. `room` is what the pool may still grow by.
-  [[nodiscard]] Bytes for_regrowth_within(Bytes room) const;
+  /// job's steps leave unused. `room` is what the pool may still grow by, before it serves a
+  /// request of `size`.
+  [[nodiscard]] Bytes for_regrowth_within(Bytes room, Bytes size) const;
   /// The bytes that the pool is expected to grow by, in all, before the cache is emptied again.
   [[nodiscard]] Bytes regrowth() const { return regrowth_; }
   /// For the inside of a live block that is resumed. Zero if its pages should be as they were.
@@ -38,10 +39,14 @@ class PageSizes {
   /// For device pages that replace a host page of `size`.
   [[nodiscard]] Bytes for_promoted(Bytes size) const;
 
-  /// The cache was emptied, which gave back `released` bytes.
-  void note_trim(Bytes released);
+  /// The cache was emptied, which gave back `released` bytes. `need` is the most that the pool
+  /// would have held since the last time, if its pages stranded nothing.
+  void note_trim(Bytes released, Bytes need);
 
  private:
+  [[nodiscard]] Bytes for_any_step(Bytes room) const;
+  [[nodiscard]] Bytes for_alike_steps(Bytes room, Bytes size) const;
+
   const Stats& stats_;
   const DeviceTraits& traits_;
   std::optional<Bytes> chosen_;
@@ -50,6 +55,8 @@ class PageSizes {
   Bytes largest_step_ = 0;  ///< The most that a recent trim gave back.
   Bytes budget_ = kUnlimited;
   Bytes after_trim_ = 0;  ///< The bytes held then.
+  Bytes need_ = 0;        ///< Of the last step.
+  int repeats_ = 0;       ///< The latest steps in a row that needed what the one before did.
   double work_ = 0;
   std::uint64_t freed_ = 0;  ///< How many large blocks had been freed when a miss last looked,
   std::uint64_t added_ = 0;  ///< and how many had been allocated when that last changed.

@@ -30,8 +30,8 @@ void Planner::apply(const Settings& settings) {
   moves_.start_again();
 }
 
-void Planner::note_trim(Bytes released) {
-  page_sizes_.note_trim(released);
+void Planner::note_trim(Bytes released, Bytes need) {
+  page_sizes_.note_trim(released, need);
   // A job that empties the cache after every step goes on paying for the same moves.
   if (page_sizes_.regrowth() == 0) moves_.start_again();
 }
@@ -255,8 +255,7 @@ std::optional<PlanLimits> Planner::limits_for(const Miss& miss) {
       room_for(miss, is_regrowing || own_page > 0 ? kUnlimited : miss.size + limits.page);
   if (!room) return std::nullopt;
   limits.room = *room;
-  const Bytes large_page =
-      is_regrowing ? page_sizes_.for_regrowth_within(surplus(*room, miss.size)) : 0;
+  const Bytes large_page = is_regrowing ? page_sizes_.for_regrowth_within(*room, miss.size) : 0;
   if (large_page > 0) {
     limits.page = large_page;
     limits.grows_ahead = true;

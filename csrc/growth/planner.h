@@ -46,8 +46,8 @@ class Planner {
         page_sizes_(arena.ledger().stats(), pages.driver.traits()) {}
 
   void apply(const Settings& settings);
-  /// The cache was emptied, which gave back `released` bytes.
-  void note_trim(Bytes released);
+  /// The cache was emptied. `PageSizes` explains the two figures.
+  void note_trim(Bytes released, Bytes need);
   void note_move(const Miss& miss, std::size_t pages, Bytes moved) {
     moves_.note_move(miss.point, miss.size, pages, moved);
   }

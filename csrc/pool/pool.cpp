@@ -188,10 +188,10 @@ void Pool::trim(const Caller& caller, const PoolId& only) {
   activity_.count(&Activity::trims);
   lock.lock();
   Footprint& main = arena_.spaces().main().paged;
-  main.peak_used = main.used;
+  const Bytes need = surplus(ledger_.held(), main.held) + std::exchange(main.peak_used, main.used);
   pages_.budget.stop_keeping_headroom();
   if (Journal* journal = ledger_.journal()) journal->cache_emptied();
-  planner_.note_trim(surplus(held, ledger_.held()));
+  planner_.note_trim(surplus(held, ledger_.held()), need);
   forget_idle_streams();
 }
 

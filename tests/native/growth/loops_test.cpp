@@ -211,11 +211,13 @@ TEST(tensors_that_are_replaced_by_larger_ones_move_no_page) {
   EXPECT_LE(rig.held(), 66 * cache[0].size);
 }
 
-/// The pages that one step creates, in a job that empties the cache after each.
-std::uint64_t pages_of_an_emptied_step(Rig& rig) {
+/// The pages that one step creates, in a job that empties the cache after each. The step also
+/// frees `extra`.
+std::uint64_t pages_of_an_emptied_step(Rig& rig, std::optional<Range> extra = {}) {
   const std::uint64_t before = rig.activity().pages_created;
   std::vector<Range> blocks(64);
   for (Range& block : blocks) block = rig.use(64 * kMiB);
+  if (extra) blocks.push_back(*extra);
   for (const Range& block : blocks) rig.free(block);
   rig.pool.trim({});
   EXPECT_EQ(rig.device->used(), 0);
@@ -235,6 +237,19 @@ TEST(the_habit_of_emptying_the_cache_gets_large_pages_while_there_is_room) {
   EXPECT_EQ(pages_of_an_emptied_step(snug), 128);
   EXPECT_LE(256, pages_of_an_emptied_step(tight));
   EXPECT_EQ(pages_of_an_emptied_step(chosen), 512);
+}
+
+TEST(emptied_steps_that_are_alike_get_large_pages_in_little_room) {
+  const auto pages_after = [](Bytes difference) {
+    Rig rig(80 * kGiB, {.budget = Quantity{5 * kGiB}});
+    for (Bytes step = 0; step < 4; ++step) {
+      const Range extra = rig.use((2 * kMiB) + ((step % 2) * difference));
+      pages_of_an_emptied_step(rig, extra);
+    }
+    return pages_of_an_emptied_step(rig);
+  };
+  EXPECT_EQ(pages_after(0), 64);
+  EXPECT_EQ(pages_after(32 * kMiB), 512);
 }
 
 TEST(a_region_that_makes_way_again_and_again_comes_back_in_large_pages) {
