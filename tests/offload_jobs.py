@@ -205,6 +205,14 @@ def tied_weights(where):
     return inference(model)
 
 
+def inference_that_changes(model, change):
+    """`change` runs as some layers are called. The last result is the sum of the weights."""
+    for block in model.blocks[1::5]:
+        block.linear.register_forward_pre_hook(change)
+    yield from inference(model)
+    yield sum(each.detach().sum() for each in model.parameters())
+
+
 def weights_that_change_themselves(where):
     """Some through `.data`, which PyTorch does not notice, and some before their own call."""
 
@@ -217,10 +225,7 @@ def weights_that_change_themselves(where):
         module.weight.data.mul_(1.01)
 
     model = wide(where, 24, call=call)
-    for block in model.blocks[1::5]:
-        block.linear.register_forward_pre_hook(change)
-    yield from inference(model)
-    yield sum(each.detach().sum() for each in model.parameters())
+    return inference_that_changes(model, change)
 
 
 def weights_that_change_now_and_then(where):
@@ -239,10 +244,7 @@ def weights_that_change_now_and_then(where):
 
     model, calls = wide(where, 24, call=call), collections.Counter()
     aliases = {block: block.linear.weight.data for block in model.blocks}
-    for block in model.blocks[1::5]:
-        block.linear.register_forward_pre_hook(change)
-    yield from inference(model)
-    yield sum(each.detach().sum() for each in model.parameters())
+    return inference_that_changes(model, change)
 
 
 def weights_behind_pointers(where):

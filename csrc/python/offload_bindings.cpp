@@ -211,7 +211,7 @@ void bind_storages(py::module_& module) {
   });
   // Python's own `data_ptr()` would take the mark off.
   module.def("address_of_storage", [](std::uintptr_t handle) {
-    return reinterpret_cast<std::uintptr_t>(storage_at(handle).data());
+    return from_pointer<std::uintptr_t>(storage_at(handle).data());
   });
 }
 

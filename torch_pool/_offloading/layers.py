@@ -46,25 +46,29 @@ class Copies:
         self.staged = [Watched(bus, each) for each in away] if is_small else []
         self.size = sum(each.size for each in self.staged)
 
-    def is_stale(self) -> bool:
-        """For copies that were made ahead."""
+    def is_touched(self) -> bool:
+        """Whether the job may have written to any of the weights since they were copied."""
         return any(each.watch.is_touched() for each in self.staged)
+
+    def _keep_spares(self) -> None:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            for each in self.staged:
+                each.keep_spare()
+                self.size += each.size
 
     def enter(self) -> None:
         if not self.staged:
             return
         with self._stopwatch.waiting():
-            with contextlib.suppress(torch.OutOfMemoryError):
-                for each in self.staged if self.layer.touches_weights else []:
-                    each.keep_spare()
-                    self.size += each.size
+            if self.layer.touches_weights:
+                self._keep_spares()
             for each in self.staged:
                 each.enter()
 
     def leave(self) -> None:
         changed = self.staged  # In case Ctrl-C cuts the comparison short.
         try:
-            self.layer.touches_weights = self.is_stale()
+            self.layer.touches_weights = self.is_touched()
             changed = [each for each in self.staged if each.has_changed()]
         finally:
             for each in self.staged:

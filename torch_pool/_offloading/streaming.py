@@ -78,7 +78,7 @@ class Streamer:
         self._used.append(layer)
         copies = self._fetched(layer)
         with contextlib.suppress(torch.OutOfMemoryError):
-            if copies is None or copies.is_stale() or self._overlaps_open(copies):
+            if copies is None or copies.is_touched() or self._overlaps_open(copies):
                 copies = None  # Its memory goes before the new copies take theirs.
                 copies = self._fetch(layer)
             copies.enter()
