@@ -19,6 +19,9 @@ constexpr Bytes kLastingPage = 20 * kMiB;
 /// Memory that is taken and given back whole comes in about so many pages, up to the largest size.
 constexpr Bytes kPagesPerWhole = 32;
 constexpr Bytes kLargestPage = 256 * kMiB;
+/// Even those add up in a huge block. Where there is plenty of room, it comes in about so many.
+constexpr Bytes kPagesPerHugeBlock = 8;
+constexpr Bytes kLargestInHugeBlock = kGiB;
 /// What the driver takes to create, map, unmap and release a page, in microseconds.
 constexpr double kTimeOfAPage = 81;
 constexpr Bytes kRegrowthPerStranded = 8;
@@ -85,14 +88,17 @@ Bytes PageSizes::for_regrowth() const {
 }
 
 Bytes PageSizes::for_regrowth_within(Bytes room, Bytes size) const {
-  return std::max(for_any_step(surplus(room, size)), for_alike_steps(room, size));
+  return std::max(for_any_step(room, size), for_alike_steps(room, size));
 }
 
-/// `room` is what is left after the request.
-Bytes PageSizes::for_any_step(Bytes room) const {
-  const Bytes most = stats_.held_bytes.all.current + room;
-  const Bytes unused = std::min(room, surplus(most, after_trim_ + largest_step_));
-  if (unused >= 2 * largest_step_) return for_regrowth();
+Bytes PageSizes::for_any_step(Bytes room, Bytes size) const {
+  const Bytes left = surplus(room, size);
+  const Bytes most = stats_.held_bytes.all.current + left;
+  const Bytes unused = std::min(left, surplus(most, after_trim_ + largest_step_));
+  if (unused >= 2 * largest_step_) {
+    const Bytes huge = std::bit_floor(std::min(size, regrowth_) / kPagesPerHugeBlock);
+    return huge > kLargestPage ? std::min(huge, kLargestInHugeBlock) : for_regrowth();
+  }
   // A step may yet be larger than any before it.
   const Bytes safe = most < kLargePool ? kUsualLargest : most / kPagesInAllRoom;
   const Bytes page = std::bit_floor(std::min({for_regrowth(), unused / kPagesInUnusedRoom, safe}));

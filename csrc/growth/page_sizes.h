@@ -44,7 +44,7 @@ class PageSizes {
   void note_trim(Bytes released, Bytes need);
 
  private:
-  [[nodiscard]] Bytes for_any_step(Bytes room) const;
+  [[nodiscard]] Bytes for_any_step(Bytes room, Bytes size) const;
   [[nodiscard]] Bytes for_alike_steps(Bytes room, Bytes size) const;
 
   const Stats& stats_;

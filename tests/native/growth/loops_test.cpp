@@ -239,6 +239,22 @@ TEST(the_habit_of_emptying_the_cache_gets_large_pages_while_there_is_room) {
   EXPECT_EQ(pages_of_an_emptied_step(chosen), 512);
 }
 
+TEST(huge_blocks_of_an_emptied_step_come_in_a_few_pages_while_there_is_plenty_of_room) {
+  const auto pages_of = [](Bytes block, Bytes capacity) {
+    Rig rig(capacity);
+    std::uint64_t before = 0;
+    for (int step = 0; step < 3; ++step) {
+      before = rig.activity().pages_created;
+      rig.free(rig.allocate(block));
+      rig.pool.trim({});
+    }
+    return rig.activity().pages_created - before;
+  };
+  EXPECT_EQ(pages_of(4 * kGiB, 80 * kGiB), 8);
+  EXPECT_EQ(pages_of(16 * kGiB, 80 * kGiB), 16);
+  EXPECT_LE(64, pages_of(16 * kGiB, 24 * kGiB));
+}
+
 TEST(emptied_steps_that_are_alike_get_large_pages_in_little_room) {
   const auto pages_after = [](Bytes difference) {
     Rig rig(80 * kGiB, {.budget = Quantity{5 * kGiB}});
