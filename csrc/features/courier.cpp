@@ -135,7 +135,7 @@ std::shared_ptr<HostPage> Courier::take_page(Bytes needed) {
     lock.unlock();
     // A small limit should not be used up by one page.
     const Bytes granularity = pages_.driver.traits().granularity;
-    const Bytes size = std::min(HostShelf::kLargestPage, std::max(needed, room / 16));
+    const Bytes size = std::min(HostShelf::kUsualPage, std::max(needed, room / 16));
     HostPages fresh = pages_.shelf.take(round_up(std::bit_floor(size), granularity), room);
     if (fresh.empty()) return nullptr;
     taken = std::move(fresh.back());

@@ -45,23 +45,24 @@ std::vector<Departure> Demoter::with_host_pages(std::vector<ColdPage> cold, bool
   std::vector<Departure> departures;
   Arena::Lock lock = arena_.lock();
   // What does not fit under the limit is the warmest.
-  Bytes left = std::max(room(), room() + pages_.shelf.size());
+  const Bytes most = std::max(room(), room() + pages_.shelf.size());
+  Bytes whole = 0;
   std::erase_if(cold, [&](const ColdPage& page) {
-    if (page.home.place == Place::host || page.home.range.size > left) return true;
-    left -= page.home.range.size;
+    if (page.home.place == Place::host || page.home.range.size > most - whole) return true;
+    whole += page.home.range.size;
     return false;
   });
   std::ranges::sort(cold, {}, [](const ColdPage& page) { return page.home.range.start; });
   for (const auto& [area, home, anchor] : cold) {
-    add_to_departures(departures, *area, home.range, anchor);
+    add_to_departures(departures, *area, home.range, anchor, whole);
   }
   lock.unlock();
   const auto take_pages = [&](Departure& departure) {
     lock.lock();
-    const Bytes most = room();
+    const Bytes left = room();
     lock.unlock();
     bool has_taken = false;
-    pages_.driver.attempt([&] { has_taken = departure.take_pages(pages_.shelf, most); });
+    pages_.driver.attempt([&] { has_taken = departure.take_pages(pages_.shelf, left); });
     return has_taken;
   };
   const auto first_without = std::ranges::find_if_not(departures, [&](Departure& departure) {

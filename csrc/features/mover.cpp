@@ -1,15 +1,21 @@
 #include "features/mover.h"
 
+#include <bit>
+
 namespace torch_pool {
 namespace {
 
 /// Small enough that the first pages are swapped while the later ones are copied.
 constexpr Bytes kDepartureSize = 64 * kMiB;
+/// Mapping a host page takes as long as copying 16 MiB, on top of what its bytes take. So a large
+/// move gets larger ones, though each can only come back whole.
+constexpr Bytes kHostPagesPerMove = 16;
+constexpr Bytes kLargestHostPage = 128 * kMiB;
 
 }  // namespace
 
 bool Departure::take_pages(HostShelf& shelf, Bytes room) {
-  host_pages = shelf.take(range.size, room);
+  host_pages = shelf.take(range.size, room, largest_page);
   Address at = range.start;
   for (const auto& [page, grant] : host_pages) {
     copies.push_back({{at, page->size}, page->window, page.get()});
@@ -18,12 +24,15 @@ bool Departure::take_pages(HostShelf& shelf, Bytes room) {
   return !host_pages.empty();
 }
 
-void add_to_departures(std::vector<Departure>& departures, Area& area, Range home, Address anchor) {
+void add_to_departures(std::vector<Departure>& departures, Area& area, Range home, Address anchor,
+                       Bytes whole) {
+  const Bytes page = std::clamp(std::bit_floor(whole / kHostPagesPerMove), HostShelf::kUsualPage,
+                                kLargestHostPage);
   // Two ranges of a heap may adjoin, but no block or page spans both.
   if (departures.empty() || departures.back().area != &area ||
       departures.back().range.end() != home.start || area.ranges().contains(home.start) ||
-      departures.back().range.size >= kDepartureSize) {
-    departures.push_back({&area, {home.start, 0}, anchor});
+      departures.back().range.size >= std::max(kDepartureSize, page)) {
+    departures.push_back({&area, {home.start, 0}, anchor, page});
   }
   departures.back().range.size += home.size;
 }

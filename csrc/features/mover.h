@@ -11,6 +11,7 @@ struct Departure {
   Area* area = nullptr;
   Range range;
   Address anchor{};                ///< A block that was live in or near it.
+  Bytes largest_page = 0;          ///< Of the host pages that are made for it.
   HostPages host_pages{};          ///< They tile `range`, if there are any.
   std::vector<HostCopy> copies{};  ///< By address. Empty if the contents do not matter.
 
@@ -18,8 +19,10 @@ struct Departure {
   [[nodiscard]] bool take_pages(HostShelf& shelf, Bytes room);
 };
 
-/// Adds a device page that lies above the others to the last departure, or to a new one.
-void add_to_departures(std::vector<Departure>& departures, Area& area, Range home, Address anchor);
+/// Adds a device page that lies above the others to the last departure, or to a new one. `whole`
+/// is about the size of the whole move.
+void add_to_departures(std::vector<Departure>& departures, Area& area, Range home, Address anchor,
+                       Bytes whole);
 
 /// The one way between the device and the host: it swaps the pages under addresses that blocks go
 /// on using. Pausing, unspilling and offloading differ only in the books that they keep.

@@ -106,7 +106,8 @@ std::vector<Departure> Pauser::departures_of(const Migrations::Turn& turn, Conte
       for (const Range& stretch : area->backed_stretches()) {
         for (const auto& [home, place] : pages_.table.homes_in(stretch)) {
           if (place == Place::host) continue;
-          add_to_departures(overlaps_any(home, kept) ? full : empty, *area, home, {});
+          add_to_departures(overlaps_any(home, kept) ? full : empty, *area, home, {},
+                            space->paged.held);
         }
       }
     }
@@ -126,14 +127,19 @@ void Pauser::find_host_memory(std::span<Departure> departures) {
                departures, [&](Departure& each) { return each.take_pages(shelf_, kUnlimited); });
   };
   bool has_pages = size == 0;
-  pages_.driver.attempt([&] { has_pages = has_pages || take_pages(); });
-  if (has_pages) return;
-  std::vector<std::vector<Range>> wanted;
-  for (Departure& each : departures) {
-    shelf_.put(std::exchange(each.host_pages, {}));
-    wanted.push_back({each.range});
+  // The shelf's pages may be of the wrong sizes, and take the room for others.
+  for (bool is_worth_trying = true; is_worth_trying;) {
+    const bool had_spares = shelf_.size() > 0;
+    pages_.driver.attempt([&] { has_pages = has_pages || take_pages(); });
+    if (has_pages) return;
+    for (Departure& each : departures) {
+      shelf_.put(std::exchange(each.host_pages, {}));
+      each.copies.clear();
+    }
+    is_worth_trying = shelf_.release() && had_spares;
   }
-  shelf_.release();
+  std::vector<std::vector<Range>> wanted;
+  for (const Departure& each : departures) wanted.push_back({each.range});
   std::vector<std::vector<HostCopy>> copies = buffers_.assign(wanted);
   for (std::size_t at = 0; at < copies.size(); ++at) departures[at].copies = std::move(copies[at]);
 }

@@ -6,14 +6,14 @@
 
 namespace torch_pool {
 
-HostPages HostShelf::take(Bytes size, Bytes room) {
+HostPages HostShelf::take(Bytes size, Bytes room, Bytes largest) {
   HostPages taken;
   const OnExit put_back([&] { put(std::move(taken)); });
   for (Bytes missing = size; missing > 0; missing -= taken.back().page->size) {
     HostPage next = take_spare(missing);
     if (!next.page) {
       // Few sizes, so that the same pages fit other stretches later.
-      const Bytes units = std::max<Bytes>(1, std::min(missing, kLargestPage) / granularity_);
+      const Bytes units = std::max<Bytes>(1, std::min(missing, largest) / granularity_);
       const Bytes fresh = std::bit_floor(units) * granularity_;
       if (missing > room) return {};
       room -= fresh;

@@ -20,7 +20,7 @@ using HostPages = std::vector<HostPage>;
 /// Each page that it hands out has a *window*: addresses of its own, for copies to and from it.
 class HostShelf {
  public:
-  static constexpr Bytes kLargestPage = 32 * kMiB;
+  static constexpr Bytes kUsualPage = 32 * kMiB;
 
   /// `kept` counts the pages that are on the shelf or were taken from it. It must outlive them.
   HostShelf(PageSupply& supply, Mapper& mapper, Bytes granularity, std::atomic<Bytes>& kept)
@@ -28,8 +28,9 @@ class HostShelf {
   HostShelf(const HostShelf&) = delete;
   HostShelf& operator=(const HostShelf&) = delete;
 
-  /// Pages that add up to `size`, or none. It makes at most `room` bytes of new ones.
-  [[nodiscard]] HostPages take(Bytes size, Bytes room);
+  /// Pages that add up to `size`, or none. It makes at most `room` bytes of new ones, of up to
+  /// `largest` each.
+  [[nodiscard]] HostPages take(Bytes size, Bytes room, Bytes largest = kUsualPage);
   /// The largest on the shelf. Its page is null if there is none.
   [[nodiscard]] HostPage take_any();
   /// These make no driver call.

@@ -206,6 +206,28 @@ TEST(nothing_new_takes_memory_while_everything_is_paused) {
   rig.finish();
 }
 
+TEST(a_large_pause_takes_large_host_pages_which_make_way_when_they_are_of_no_more_use) {
+  Rig rig(4 * kGiB);
+  const Tag whole = make_tag("whole");
+  const Tag pieces = make_tag("pieces");
+  std::ignore = rig.pool.allocate({2 * kGiB, {}, Backing::paged, whole});
+  const Range piece = rig.stamp(40 * kMiB, 1, pieces);
+  const std::uint64_t created = rig.activity().pages_created;
+  rig.pool.pause(whole, Contents::keep);
+  EXPECT_EQ(rig.activity().pages_created - created, 16);
+  rig.pool.resume(whole);
+  bool is_full = true;
+  rig.device->set_saboteur([&](std::string_view call) {
+    is_full = is_full && call != "release_page";
+    if (is_full && call == "create_host_page")
+      throw DriverError("full", DriverError::Cause::out_of_memory);
+  });
+  rig.pool.pause(pieces, Contents::keep);
+  EXPECT(rig.device->used_on_host() == 40 * kMiB && rig.holds(piece, 1));
+  rig.pool.resume(pieces);
+  rig.finish();
+}
+
 TEST(a_region_that_is_resumed_again_and_again_gets_large_pages) {
   Rig rig(4 * kGiB);
   const Tag tag = make_tag("lent again and again");
