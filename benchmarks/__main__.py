@@ -13,7 +13,17 @@ from benchmarks.harness.bench import Bench
 from benchmarks.harness.tables import Tables
 from benchmarks.memory import by_hand
 from benchmarks.pinned import pinned
-from benchmarks.pool import blocks, patterns, pause, scenarios, spill, stall, threads, traces
+from benchmarks.pool import (
+    blocks,
+    misses,
+    patterns,
+    pause,
+    scenarios,
+    spill,
+    stall,
+    threads,
+    traces,
+)
 from benchmarks.programs.catalogue import PROGRAMS
 from benchmarks.programs.synthetic import PATTERNS
 from benchmarks.torch import explaining, generation, live, offloading, startup, wide
@@ -41,6 +51,7 @@ _ORDER: list[Part] = [
     pause.run,
     offloading.run,
     recording.run,
+    misses.run,
     blocks.run,  # Last in the workers, because it leaves every allocator's tables large.
     sharing.run,
     patterns.run,

@@ -22,7 +22,7 @@ _ROOM_FOR_MODELS = 24
 _ROUNDS_OF_PEAKS = 3
 _PEAKS_AT_ONCE = 12
 _SWITCHES = 6
-_PAIRS_ALONE = 16
+_PAIRS_ALONE = 64
 
 _resident: Any = None  # In each child process, its `Tenant` or `Ballast`.
 

@@ -19,6 +19,7 @@ from benchmarks.programs.oversized import Job
 from torch_pool._core.sizes import GIB
 
 _TIME = "Step time over no budget"
+_SETTLING = 8
 _Figures = dict[str, dict[str, float | None]]
 _Builder = Callable[[], Job]
 
@@ -70,6 +71,11 @@ def _row(step: Callable[[], object], unit: float, settling: int) -> dict[str, fl
     }
 
 
+def _settling(unit: float) -> int:
+    """The plan follows the steps that the device has finished, and a long step has many passes."""
+    return 4 if unit > 0.5 else _SETTLING
+
+
 def _unlimited(job: Job) -> tuple[float, int]:
     """The step time, and the bytes that a step needs."""
     job.step()
@@ -86,7 +92,7 @@ def _training(build: _Builder, ratios: tuple[float, ...], rivals: tuple[str, ...
         rows["fits"] = _row(job.step, unit, 1)
         for ratio in ratios:
             torch_pool.enable(budget=int(need / ratio))
-            rows[f"needs {ratio} times the budget"] = _row(job.step, unit, 3 if unit > 0.5 else 5)
+            rows[f"needs {ratio} times the budget"] = _row(job.step, unit, _settling(unit))
     torch_pool.enable(budget=int(need / ratios[-1]))
     if "checkpointing" in rivals:
         job.models[0].gradient_checkpointing_enable({"use_reentrant": False})
@@ -175,7 +181,7 @@ def _samples_a_second(batch: int, budget: float, offloads: bool) -> float:
     with _offloading() if offloads else contextlib.nullcontext(), capped(budget):
         job = _built(functools.partial(oversized.gpt2_medium, batch=batch))
         try:
-            return batch / _timed(job.step, 4 if offloads else 1, 2)
+            return batch / _timed(job.step, _SETTLING if offloads else 1, 3)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
