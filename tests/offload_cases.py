@@ -1,6 +1,7 @@
 """Tests of offloading that run on a GPU and on the simulated device. Each place gives a `bench`."""
 
 import gc
+import itertools
 import threading
 import warnings
 
@@ -11,6 +12,7 @@ from support import MIB
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torch_pool
+from torch_pool._offloading.stopwatch import Stopwatch
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This job did not fit", "ignore:Using `torch.compile"),
@@ -87,6 +89,17 @@ def test_optimizer_state_leaves_and_the_results_stay(bench, job):
     last = bench.compare(job, 0.8)[-1]
     assert last.offloaded_optimizer_bytes > 0
     assert last.offloaded_weight_bytes == 0
+
+
+def test_state_leaves_in_place_of_activations_that_the_pass_waits_for(bench, monkeypatch):
+    def job(where):
+        return jobs.training(jobs.Stack(where, 512, 24), [1024] * 8)
+
+    clock = itertools.count()  # Half of the time passes between the two marks of a wait.
+    monkeypatch.setattr(Stopwatch, "mark", lambda self: jobs.Mark(next(clock)))
+    stats = bench.compare(job, 0.75)
+    assert stats[3].offloaded_optimizer_bytes < stats[-1].offloaded_optimizer_bytes
+    assert stats[3].offloaded_activation_bytes > stats[-1].offloaded_activation_bytes
 
 
 @pytest.mark.parametrize("name", ["Adadelta", "Adagrad", "Adamax", "NAdam", "RMSprop", "SGD"])

@@ -12,6 +12,19 @@ from torch.utils.checkpoint import checkpoint
 STEPS = 6
 
 
+class Mark:
+    """Stands in for an event that has passed."""
+
+    def __init__(self, time):
+        self.time = time
+
+    def query(self):
+        return True
+
+    def elapsed_time(self, later):
+        return later.time - self.time
+
+
 class Block(nn.Module):
     def __init__(self, width):
         super().__init__()

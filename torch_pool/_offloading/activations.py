@@ -11,10 +11,12 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from torch_pool._offloading.activation import Activation
+from torch_pool._offloading.balance import Balance
 from torch_pool._offloading.bus import Bus, Storage
 from torch_pool._offloading.leftovers import Leftovers
 from torch_pool._offloading.passes import Forecast, Pass, last_early_check
@@ -43,6 +45,8 @@ class _Current:
         self.checks = self.saved = self.largest = self.sent = self.released = 0
         self.unsearched = 0  # An estimate of the early bytes that were saved after the search.
         self.is_backward = self.has_run_short = False
+        self.began = bus.stopwatch.mark()
+        self.waits: list[tuple[Any, Any]] = []
         bus.pool.take_rise()
         self.start = self.need = bus.pool.need()  # At its start, and at the latest check.
         bus.pool.measure_room()
@@ -58,7 +62,7 @@ class Activations:
 
     def __init__(self, bus: Bus, lock: threading.RLock) -> None:
         self._bus, self._lock = bus, lock
-        self.leftovers = Leftovers(bus, lock)
+        self.leftovers, self.balance = Leftovers(bus, lock), Balance()
         self._alive: weakref.WeakValueDictionary[int, Activation] = weakref.WeakValueDictionary()
         self._count = 0
         self._away: _Queue = deque()  # The earliest first.
@@ -80,6 +84,8 @@ class Activations:
         if now is not None:
             self._note_peak(now)
             self._estimate(0)
+            if not now.has_run_short:
+                self.balance.note_pass(now.released, now.began, now.waits)
             if now.has_run_short or not now.forecast.is_better_than(now.record):
                 now.keep(now.record)
 
@@ -161,7 +167,7 @@ class Activations:
     def _release(self, now: _Current, size: int) -> bool:
         before = now.released
         if size > 0 and now.leaving:
-            with self._bus.stopwatch.waiting():
+            with self._bus.stopwatch.waiting(now.waits):
                 while now.released < before + size and now.leaving:
                     activation = now.leaving.popleft()()
                     if activation is not None and self.leftovers.release(activation):

@@ -279,7 +279,7 @@ class Offloader:
 
     def _finish_step(self, optimizer: Optimizer) -> None:
         if self._is_ours(optimizer):
-            self._steps.after_optimizer(optimizer)
+            self._steps.after_optimizer(optimizer, is_separable(optimizer, self._step_hooks[0].id))
             self._after_planning()
 
     def _is_ours(self, optimizer: Optimizer) -> bool:

@@ -15,6 +15,8 @@ from torch_pool._offloading.shield import others_are_busy
 _TOLERANCE = 1 / 128
 # The search for new models is slow, so it is repeated only once the job has grown by this much.
 _NEWS = 1 / 16
+# Cold bytes are counted anew once the need between steps has changed by about this much.
+_ROUGHLY = 4 << 20
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Placement:
     def search_again(self) -> None:
         # The models' time at the last search, and the need that calls for the next.
         self._searched = (-1, 0.0)
+        self._sizes: tuple[object, int, int] = (None, 0, 0)
 
     def cold(self) -> Cold:
         self._search()
@@ -72,6 +75,17 @@ class Placement:
             self._unseen(each, seen) for each in (running, [optimizers.state_of(stepping)], idle)
         ]
         return Cold(*reversed(kinds))
+
+    def cold_sizes(self) -> tuple[int, int]:
+        """Those of `idle` and `state`. Listing them is slow, and one step is much like the last."""
+        step, time = self.training_since or (0, 0)
+        called = [bool(each.calls) and each.calls[-1] > time for each in self._models.ranked()]
+        stepping = list(map(id, self._optimizers.stepped_since(step)))
+        need = self._bus.pool.need() // _ROUGHLY
+        if self._sizes[0] != (key := (self._models.changes, called, stepping, need)):
+            cold = self.cold()
+            self._sizes = key, _size_of(cold.idle), _size_of(cold.state)
+        return self._sizes[1:]
 
     @staticmethod
     def _unseen(groups: list[list[Storage]], seen: set[int]) -> list[Storage]:
@@ -117,7 +131,7 @@ class Placement:
     def demote(self, storages: list[Storage], size: int) -> int:
         """Returns the bytes moved."""
         bus = self._bus
-        if sum(bus.on_host(storages)) >= sum(each.nbytes() for each in storages):
+        if sum(bus.on_host(storages)) >= _size_of(storages):
             return 0
         return self._swap(lambda: bus.pool.demote(_addresses(storages), size, bus.stream())) or 0
 
@@ -135,6 +149,10 @@ class Placement:
         self._bus.moved += moved
         self._bus.pool.shrink_to_budget(self._bus.stream())
         return moved
+
+
+def _size_of(storages: list[Storage]) -> int:
+    return sum(each.nbytes() for each in storages)
 
 
 def _addresses(storages: list[Storage]) -> list[int]:

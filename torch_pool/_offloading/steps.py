@@ -9,6 +9,7 @@ from collections import deque
 import torch
 
 from torch_pool._offloading.activations import Activations
+from torch_pool._offloading.balance import Balance
 from torch_pool._offloading.bus import Bus
 from torch_pool._offloading.models import Model, Models
 from torch_pool._offloading.optimizers import Optimizers
@@ -79,7 +80,7 @@ class Steps:
                 return
         self.placement.arrange(self._unless_only_for_copies(demoted))
 
-    def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+    def after_optimizer(self, optimizer: torch.optim.Optimizer, is_separable: bool) -> None:
         self.activations.end()
         has_come_round = self.optimizers.note_step(optimizer, self.number)
         was_training = self.placement.training_since is not None
@@ -91,13 +92,18 @@ class Steps:
         self.placement.training_since = (self.number, self._began[0] - (not was_training))
         in_all, demoted = self._close()
         self.optimizers.note_step(optimizer, self.number)
-        if in_all > demoted:
-            cold = self.placement.cold()
-            cheap = [*cold.idle, *(cold.state if passes > _FEW_PASSES else [])]
-            demoted = max(demoted, min(in_all, sum(each.nbytes() for each in cheap)))
+        demoted = self._to_demote(in_all, demoted, passes, is_separable)
         self.placement.arrange(self._unless_only_for_copies(demoted))
         if before - pool.host_bytes() > _A_RETURN * pool.measure_room():
             self._returned_in = self.number
+
+    def _to_demote(self, in_all: int, least: int, passes: int, is_separable: bool) -> int:
+        """Activations make up the rest of `in_all`."""
+        idle, state = self.placement.cold_sizes() if in_all > least else (0, 0)
+        size = max(least, min(in_all, idle + (state if passes > _FEW_PASSES else 0)))
+        left = max(0, idle + state - size) if is_separable else 0
+        room = self._bus.pool.measure_room()
+        return size + self.activations.balance.trade(max(0, in_all - size), left, room)
 
     def _unless_only_for_copies(self, size: int) -> int:
         """Copies of layers count as need, but there would be none if nothing were on the host."""
@@ -119,6 +125,7 @@ class Steps:
         self.streamer.close_step()
         if self.number == 0:
             bus.pool.start_again()
+            self.activations.balance = Balance()
         self.number += 1
         self._began, self._passes = (self.models.time, now), 0
         bus.moved, self.placement.seconds = 0, 0

@@ -25,7 +25,7 @@ class Stopwatch:
         if self._where.type != "cuda":
             return None
         event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._where))
+        event.record(torch.cuda.current_stream(self._where.index))
         return event
 
     def add_since(self, mark: Any) -> None:
@@ -33,10 +33,13 @@ class Stopwatch:
             self._marks.append((mark, self.mark()))
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
+    def waiting(self, also: list[tuple[Any, Any]] | None = None) -> Iterator[None]:
+        """`also` gets the marks too."""
         start = self.mark()
         yield
         self.add_since(start)
+        if also is not None and start is not None:
+            also.append(self._marks[-1])
 
     def close_step(self) -> None:
         self._steps.append(self._marks)
