@@ -41,4 +41,5 @@ def run(bench: Bench) -> Tables:
     rows = {
         trace: {name: [_smallest(team, name, trace)] for name in team.names} for trace in SHIPPED
     }
-    yield "caps", Table("Smallest cap that finishes, in times live (host waits there)", rows)
+    title = "Smallest cap that finishes, in times live (host waits there)"
+    yield "caps", Table(title, rows, machine=bench.conditions(1))

@@ -64,4 +64,5 @@ def run(bench: Bench) -> Tables:
     rows = {name: team.interleave(_mean_step_ms, _BATCH, cap) for name, cap in caps.items()}
     yield "capped", Table("Milliseconds a step under a cap", rows, 1)
     batches = {name: [team.call(name, _largest_batch, 16 * GIB)] for name in team.names}
-    yield "batch", Table("The largest batch that trains in 16 GiB", {"Sequences": batches})
+    title = "The largest batch that trains in 16 GiB"
+    yield "batch", Table(title, {"Sequences": batches}, machine=bench.conditions(1))

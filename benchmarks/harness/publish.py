@@ -29,7 +29,7 @@ _HEADLINES = [
     ("The worst program", "wide_capped_time", "worst", "{:.3f}"),
     ("A small job's first steps, with no cap", "capped", "No cap", "{:.1f} ms"),
     ("Largest batch that trains in 16 GiB", "batch", None, "{:.0f}"),
-    ("Of GPT-2 medium at 80% of full speed, with `offload` (H200)", "fast_batch", None, "{:.0f}"),
+    ("Of GPT-2 medium at 80% of full speed, with `offload`", "fast_batch", None, "{:.0f}"),
     ("One allocation or free, of memory that is at hand", "hit", "median", "{:.0f} ns"),
     ("7 GiB from scattered memory at the limit, GPU busy", "scenarios", None, "{:,.0f} ms"),
 ]

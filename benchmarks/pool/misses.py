@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+import torch_pool
 from benchmarks.harness.allocators import ASYNC, RMM
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.device import keep_busy
@@ -44,6 +45,9 @@ _CASES = {
 
 
 def _miss_microseconds(prepare: Callable[[int], list[torch.Tensor]], amount: int) -> float:
+    if torch_pool.is_enabled():
+        # After runs that each emptied the cache, pages would be so large that most of these hit.
+        torch_pool.enable(page_size="auto")
     kept, times = prepare(amount), []
     for _ in range(_MISSES):
         start = time.perf_counter()

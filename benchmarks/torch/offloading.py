@@ -236,4 +236,4 @@ def run(bench: Bench) -> Tables:
 
     batches = {name: [_largest_fast_batch(bench, name, full_speed)] for name in bench.team.names}
     title = "The largest batch of GPT-2 medium that trains in 16 GiB at 80% of full speed"
-    yield "fast_batch", Table(title, {"Sequences": batches})
+    yield "fast_batch", Table(title, {"Sequences": batches}, machine=bench.conditions(1))

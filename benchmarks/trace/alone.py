@@ -37,4 +37,6 @@ def table(simulate: bool) -> Table:
 
 
 def run(bench: Bench) -> Tables:
-    yield "alone", bench.team.call(POOL, table, False)
+    measured = bench.team.call(POOL, table, False)
+    measured.machine = bench.conditions(1)
+    yield "alone", measured
