@@ -43,3 +43,12 @@ def test_a_bus_or_a_host_that_is_slow_for_a_while_changes_nothing():
     assert list(trades(balance, [400] * 2))[-1] == 200
     assert set(trades(balance, [400] * 20, rate=1)) == {200}
     assert set(trades(balance, [400] * 4, forward=4 * FORWARD)) == {200}
+
+
+def test_a_pass_is_read_only_once_all_its_marks_have_passed():
+    balance, late = Balance(), Mark(60)
+    late.query = lambda: False
+    balance.note_pass(400, Mark(0), [(Mark(30), late), (Mark(80), Mark(100))])
+    assert [balance.trade(400, STATE, ROOM) for _ in range(3)] == [0, 0, 0]
+    del late.query
+    assert [balance.trade(400, STATE, ROOM) for _ in range(3)] == [0, 200, 200]

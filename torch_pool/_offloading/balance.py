@@ -48,8 +48,12 @@ class Balance:
         return min(self._traded, activations, state)
 
     def _learn(self) -> None:
-        while self._passes and self._passes[0][2][-1][1].query():
-            sent, start, waits = self._passes.popleft()
+        while self._passes:
+            sent, start, waits = self._passes[0]
+            # They may be on different streams, so the last need not pass last.
+            if not (start.query() and all(ended.query() for _, ended in waits)):
+                return
+            self._passes.popleft()
             whole = start.elapsed_time(waits[-1][1])
             waited = sum(begun.elapsed_time(ended) for begun, ended in waits)
             self._rate = max(self._rate, sent / whole if whole > 0 else 0)
