@@ -11,7 +11,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -22,6 +21,7 @@ from torch_pool._offloading.leftovers import Leftovers
 from torch_pool._offloading.passes import Forecast, Pass, last_early_check
 from torch_pool._offloading.saved import Search, StandIn, nodes_of
 from torch_pool._offloading.shield import is_in_backward, unseen
+from torch_pool._offloading.stopwatch import Spans
 
 # A node of the backward pass makes gradients of about the size of what it has saved.
 _GRADIENTS_AT_ONCE = 3
@@ -46,7 +46,7 @@ class _Current:
         self.unsearched = 0  # An estimate of the early bytes that were saved after the search.
         self.is_backward = self.has_run_short = False
         self.began = bus.stopwatch.mark()
-        self.waits: list[tuple[Any, Any]] = []
+        self.waits: Spans = []
         bus.pool.take_rise()
         self.start = self.need = bus.pool.need()  # At its start, and at the latest check.
         bus.pool.measure_room()

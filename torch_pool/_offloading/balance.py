@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
+from torch_pool._offloading.stopwatch import Spans, have_passed, milliseconds_of
+
 # Nothing is traded until a forward pass has waited for this share of its time.
 _WAITING = 1 / 4
 # A smaller share of the room is not worth a swap.
@@ -21,14 +23,14 @@ _MOST_PASSES = 8
 
 class Balance:
     def __init__(self) -> None:
-        self._passes: deque[tuple[int, Any, list[tuple[Any, Any]]]] = deque(maxlen=_MOST_PASSES)
+        self._passes: deque[tuple[int, Any, Spans]] = deque(maxlen=_MOST_PASSES)
         self._rate = 0.0  # The most bytes a millisecond that a pass has sent.
         self._working: deque[float] = deque(maxlen=_MOST_PASSES)  # Their times without the waits.
         self._has_waited = False
         self._wanted: deque[int] = deque([0], maxlen=2)  # In the latest steps.
         self._traded = 0
 
-    def note_pass(self, sent: int, start: Any, waits: list[tuple[Any, Any]]) -> None:
+    def note_pass(self, sent: int, start: Any, waits: Spans) -> None:
         """`start` and `waits` are the stopwatch's marks in a forward pass that went as planned."""
         if waits:
             self._passes.append((sent, start, waits))
@@ -50,12 +52,11 @@ class Balance:
     def _learn(self) -> None:
         while self._passes:
             sent, start, waits = self._passes[0]
-            # They may be on different streams, so the last need not pass last.
-            if not (start.query() and all(ended.query() for _, ended in waits)):
+            if not (start.query() and have_passed(waits)):
                 return
             self._passes.popleft()
             whole = start.elapsed_time(waits[-1][1])
-            waited = sum(begun.elapsed_time(ended) for begun, ended in waits)
+            waited = milliseconds_of(waits)
             self._rate = max(self._rate, sent / whole if whole > 0 else 0)
             self._working.append(whole - waited)
             self._has_waited |= waited > _WAITING * whole

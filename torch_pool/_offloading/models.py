@@ -35,6 +35,9 @@ class Model:
         self.checked: tuple[object, bool] = (None, False)  # When, and whether any is on the host.
         self._called: set[int] | None = None
 
+    def was_called_after(self, time: int) -> bool:
+        return bool(self.calls) and self.calls[-1] > time
+
     def keep_pass(self, record: Pass) -> None:
         self.last_pass = record
 

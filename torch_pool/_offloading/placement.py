@@ -65,7 +65,7 @@ class Placement:
         running: list[list[Storage]] = []
         for model in self._models.ranked():
             storages = model.storages(bus)
-            was_called = time is not None and bool(model.calls) and model.calls[-1] > time
+            was_called = time is not None and model.was_called_after(time)
             # The calls of a compiled model may be hidden.
             is_used = was_called or any(each._cdata in is_trained for each in storages)
             (running if is_used else idle).append(storages)
@@ -79,7 +79,7 @@ class Placement:
     def cold_sizes(self) -> tuple[int, int]:
         """Those of `idle` and `state`. Listing them is slow, and one step is much like the last."""
         step, time = self.training_since or (0, 0)
-        called = [bool(each.calls) and each.calls[-1] > time for each in self._models.ranked()]
+        called = [each.was_called_after(time) for each in self._models.ranked()]
         stepping = list(map(id, self._optimizers.stepped_since(step)))
         need = self._bus.pool.need() // _ROUGHLY
         if self._sizes[0] != (key := (self._models.changes, called, stepping, need)):

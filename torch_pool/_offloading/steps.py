@@ -92,17 +92,19 @@ class Steps:
         self.placement.training_since = (self.number, self._began[0] - (not was_training))
         in_all, demoted = self._close()
         self.optimizers.note_step(optimizer, self.number)
-        demoted = self._to_demote(in_all, demoted, passes, is_separable)
+        room = pool.measure_room()
+        demoted = self._to_demote(in_all, demoted, room, passes, is_separable)
         self.placement.arrange(self._unless_only_for_copies(demoted))
-        if before - pool.host_bytes() > _A_RETURN * pool.measure_room():
+        if before - pool.host_bytes() > _A_RETURN * room:
             self._returned_in = self.number
 
-    def _to_demote(self, in_all: int, least: int, passes: int, is_separable: bool) -> int:
+    def _to_demote(
+        self, in_all: int, least: int, room: int, passes: int, is_separable: bool
+    ) -> int:
         """Activations make up the rest of `in_all`."""
         idle, state = self.placement.cold_sizes() if in_all > least else (0, 0)
         size = max(least, min(in_all, idle + (state if passes > _FEW_PASSES else 0)))
         left = max(0, idle + state - size) if is_separable else 0
-        room = self._bus.pool.measure_room()
         return size + self.activations.balance.trade(max(0, in_all - size), left, room)
 
     def _unless_only_for_copies(self, size: int) -> int:

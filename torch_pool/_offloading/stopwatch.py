@@ -12,12 +12,23 @@ import torch
 # The host may be some steps ahead of the device.
 _MOST_STEPS = 8
 
+Spans = list[tuple[Any, Any]]  # Each from one mark to a later one.
+
+
+def have_passed(spans: Spans) -> bool:
+    """They may be on different streams, so the last need not pass last."""
+    return all(end.query() for _, end in spans)
+
+
+def milliseconds_of(spans: Spans) -> float:
+    return float(sum(start.elapsed_time(end) for start, end in spans))
+
 
 class Stopwatch:
     def __init__(self, where: torch.device) -> None:
         self._where = where
-        self._marks: list[tuple[Any, Any]] = []
-        self._steps: deque[list[tuple[Any, Any]]] = deque(maxlen=_MOST_STEPS)
+        self._marks: Spans = []
+        self._steps: deque[Spans] = deque(maxlen=_MOST_STEPS)
         self._seconds = 0.0
 
     def mark(self) -> Any:
@@ -33,7 +44,7 @@ class Stopwatch:
             self._marks.append((mark, self.mark()))
 
     @contextlib.contextmanager
-    def waiting(self, also: list[tuple[Any, Any]] | None = None) -> Iterator[None]:
+    def waiting(self, also: Spans | None = None) -> Iterator[None]:
         """`also` gets the marks too."""
         start = self.mark()
         yield
@@ -47,8 +58,6 @@ class Stopwatch:
 
     def seconds(self) -> float:
         """In the latest step that the device has finished."""
-        while self._steps and all(end.query() for _, end in self._steps[0]):
-            self._seconds = (
-                sum(start.elapsed_time(end) for start, end in self._steps.popleft()) / 1000
-            )
+        while self._steps and have_passed(self._steps[0]):
+            self._seconds = milliseconds_of(self._steps.popleft()) / 1000
         return self._seconds
