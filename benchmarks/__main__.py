@@ -89,11 +89,18 @@ def _parse() -> argparse.Namespace:
     group.add_argument(
         "--seconds", type=float, default=0.5, help="how long wide times each run (default: 0.5)"
     )
+    group.add_argument(
+        "--extra-rounds",
+        type=int,
+        default=0,
+        metavar="N",
+        help="let wide repeat a program up to N more times, while noise hides its result",
+    )
     arguments = parser.parse_args()
     if not 0 < arguments.seconds < math.inf:
         parser.error("--seconds must be above zero")
-    if (arguments.capped_rounds or 0) < 0:
-        parser.error("--capped-rounds cannot be below zero")
+    if min(arguments.capped_rounds or 0, arguments.extra_rounds) < 0:
+        parser.error("--capped-rounds and --extra-rounds cannot be below zero")
     if set(arguments.parts) - set(_PARTS) or arguments.rounds < 1:
         parser.error(f"the parts are {', '.join(_PARTS)}, and there must be a round or more")
     return arguments
@@ -139,6 +146,7 @@ def main() -> None:
         includes_held_out=arguments.held_out,
         capped_rounds=min(arguments.rounds, capped_rounds),
         seconds=arguments.seconds,
+        extra_rounds=arguments.extra_rounds,
     )
     with closing(bench):
         if needs_gpu:

@@ -17,6 +17,7 @@ class Bench:
     includes_held_out: bool
     capped_rounds: int
     seconds: float
+    extra_rounds: int = 0
     _team: workers.Workers | None = field(default=None, init=False)
     _running: ExitStack = field(default_factory=ExitStack, init=False)
 
@@ -24,8 +25,9 @@ class Bench:
     def _machine(self) -> str:
         return device.describe()
 
-    def conditions(self, rounds: int) -> str:
-        return f"{self._machine}, in {rounds} round{'s' * (rounds > 1)}"
+    def conditions(self, rounds: int, most: int = 0) -> str:
+        count = f"{rounds} to {most}" if most > rounds else str(rounds)
+        return f"{self._machine}, in {count} round{'s' * (count != '1')}"
 
     @property
     def team(self) -> workers.Workers:

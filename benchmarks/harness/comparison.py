@@ -14,8 +14,10 @@ from benchmarks.harness.workers import rotated
 from benchmarks.programs.program import Program
 from torch_pool._loader.extension import native
 
-# The timed steps are split into about this many turns.
+# A fixed number of timed steps is split into this many turns.
 _TURNS = 6
+# Other turns take about this long. A longer one lets the machine's speed drift between allocators.
+_TURN_SECONDS = 0.08
 # Timing ends early once an allocator has taken this many times the seconds that were asked for.
 _LONGEST = 4
 
@@ -47,29 +49,46 @@ class Comparison:
             native()
         self._context = forking.context_with(name for each in programs for name in each.imports)
 
-    def run(self, cap_of: Callable[[Program], float | None]) -> tuple[Results, Results]:
-        """The results with no cap, and under the cap that `cap_of` gives in times live."""
-        free = Results(self._bench.conditions(self._bench.rounds))
-        capped = Results(self._bench.conditions(self._bench.capped_rounds))
-        for number in range(self._bench.rounds):
+    def run(
+        self, cap_of: Callable[[Program], float | None], target: float | None = None
+    ) -> tuple[Results, Results]:
+        """The results with no cap, and under the cap that `cap_of` gives in times live.
+
+        Extra rounds go to the programs in which noise hides whether torch_pool's step time is
+        within `target` times the stock allocator's.
+        """
+        bench = self._bench
+        free, capped = Results(bench.conditions), Results(bench.conditions)
+        for number in range(bench.rounds + bench.extra_rounds):
             names = rotated(self._allocators, number)
             for program in self._programs:
-                turns = _fixed_turns(program)
-                outcomes = self._race(program, [_Entrant(name) for name in names], turns)
-                stock = outcomes[_STOCK]
-                for name in self._allocators:
-                    free.add(program, name, Result(outcomes[_Entrant(name)], stock))
-                times_live = cap_of(program) if number < self._bench.capped_rounds else None
-                if times_live is None or isinstance(stock, str):
-                    continue
-                cap = times_live * stock.live
-                # The stock allocator runs again with no cap, to be timed in the same turns.
-                again = [] if program.runs_alone else [_STOCK]
-                outcomes |= self._race(program, [*(_Entrant(n, cap) for n in names), *again], turns)
-                for name in self._allocators:
-                    result = Result(outcomes[_Entrant(name, cap)], outcomes[_STOCK], times_live)
-                    capped.add(program, name, result)
+                if number < bench.rounds or (target and free.is_unclear(program, target)):
+                    times_live = cap_of(program) if number < bench.capped_rounds else None
+                    self._round(program, names, times_live, free, capped)
         return free, capped
+
+    def _round(
+        self,
+        program: Program,
+        names: list[str],
+        times_live: float | None,
+        free: Results,
+        capped: Results,
+    ) -> None:
+        turns = _fixed_turns(program)
+        outcomes = self._race(program, [_Entrant(name) for name in names], turns)
+        stock = outcomes[_STOCK]
+        for name in self._allocators:
+            free.add(program, name, Result(outcomes[_Entrant(name)], stock))
+        if times_live is None or isinstance(stock, str):
+            return
+        cap = times_live * stock.live
+        # The stock allocator runs again with no cap, to be timed in the same turns.
+        again = [] if program.runs_alone else [_STOCK]
+        outcomes |= self._race(program, [*(_Entrant(name, cap) for name in names), *again], turns)
+        for name in self._allocators:
+            result = Result(outcomes[_Entrant(name, cap)], outcomes[_STOCK], times_live)
+            capped.add(program, name, result)
 
     def _race(
         self, program: Program, entrants: list[_Entrant], turns: list[int]
@@ -110,4 +129,4 @@ class Comparison:
         times, wanted = [totals.seconds for totals in running], self._bench.seconds
         if min(times) >= wanted or max(times) >= _LONGEST * wanted:
             return 0
-        return max(1, round(wanted / _TURNS / min(totals.step_seconds for totals in running)))
+        return max(1, round(_TURN_SECONDS / min(totals.step_seconds for totals in running)))

@@ -1,9 +1,11 @@
 """The results of a comparison: a line for each as it arrives, and tables at the end."""
 
+import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks.harness.allocators import CACHING
+from benchmarks.harness.allocators import CACHING, POOL
 from benchmarks.harness.tables import Table, Tables, tabulate
 from benchmarks.harness.trial import Outcome, Totals
 from benchmarks.programs.program import Program
@@ -35,21 +37,37 @@ class Result:
         )
 
 
+def _row_of(program: Program) -> str:
+    return f"{program.name} (held out)" if program.is_held_out else program.name
+
+
 class Results:
-    def __init__(self, machine: str) -> None:
-        self._machine = machine
+    def __init__(self, conditions: Callable[[int, int], str]) -> None:
+        """`conditions` names the machine, and the fewest and the most rounds of a program."""
+        self._conditions = conditions
         self._rows: dict[str, dict[str, list[Result]]] = {}
 
     def add(self, program: Program, allocator: str, result: Result) -> None:
-        row = f"{program.name} (held out)" if program.is_held_out else program.name
-        self._rows.setdefault(row, {}).setdefault(allocator, []).append(result)
+        self._rows.setdefault(_row_of(program), {}).setdefault(allocator, []).append(result)
         cap = "" if result.cap is None else f" cap {result.cap}"
         print(f"{program.name:<21} {allocator + cap:<28} {result}", flush=True)
 
+    def is_unclear(self, program: Program, target: float) -> bool:
+        """Whether torch_pool's time over stock is within two standard errors of `target`."""
+        rounds = [result.over_stock() for result in self._rows[_row_of(program)].get(POOL, [])]
+        ratios = [ratio for ratio in rounds if isinstance(ratio, float)]
+        if not ratios or len(ratios) < len(rounds):
+            return False  # No later round changes a cell that shows a failure.
+        if len(ratios) == 1:
+            return True
+        error = statistics.stdev(ratios) / math.sqrt(len(ratios))
+        return abs(statistics.median(ratios) - target) < 2 * error
+
     def tables(self, key: str, condition: str = "") -> Tables:
         """Four tables, whose keys begin with `key` and whose titles end with `condition`."""
-        for name, table in self._tables(key, condition) if self._rows else ():
-            table.machine = self._machine
+        rounds = [len(runs[CACHING]) for runs in self._rows.values()]
+        for name, table in self._tables(key, condition) if rounds else ():
+            table.machine = self._conditions(min(rounds), max(rounds))
             yield name, table
 
     def _tables(self, key: str, condition: str) -> Tables:
