@@ -1,5 +1,6 @@
 #include "growth/move_policy.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace torch_pool {
@@ -20,6 +21,8 @@ constexpr double kTimeOfAMove = 53;
 constexpr double kTimeOfAFence = 200;
 
 constexpr std::size_t kRemembered = 4096;
+/// A new cause of moves shows after at most so many of them.
+constexpr int kLongestLead = 64;
 
 /// A share of a small pool would be less than one page, so it is taken of at least 1 GiB.
 Bytes share_of(Bytes peak, double share) {
@@ -84,6 +87,15 @@ void MovePolicy::note_move(Point point, Bytes size, std::size_t pages, Bytes mov
   const bool is_new_size = !moved_by_size_.contains(size);
   moved_by_size_[size] += moved;
   is_looping_ = !is_new_point || (is_looping_ && !is_new_size);
+}
+
+void MovePolicy::note_choice(bool is_forced) {
+  forced_lead_ = std::clamp(forced_lead_ + (is_forced ? 1 : -1), -kLongestLead, kLongestLead);
+}
+
+MoveCause MovePolicy::cause() const {
+  if (forced_lead_ > 0) return MoveCause::at_limit;
+  return slack_ ? MoveCause::chosen_slack : MoveCause::changing_shapes;
 }
 
 }  // namespace torch_pool

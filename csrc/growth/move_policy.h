@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <unordered_map>
 #include <unordered_set>
@@ -17,6 +18,9 @@ namespace torch_pool {
   return (static_cast<double>(stats.live_blocks.all.added) * kPerAllocation) +
          (static_cast<double>(stats.live_bytes.all.added) / kBytesPerMicrosecond);
 }
+
+/// Why the pool moves pages where it could otherwise grow.
+enum class MoveCause : std::uint8_t { at_limit, chosen_slack, changing_shapes };
 
 /// Decides whether a miss moves pages, borrows them, or grows the pool. Not thread-safe.
 ///
@@ -45,6 +49,11 @@ class MovePolicy {
   /// Whether a miss may record a fence to get another stream's memory.
   [[nodiscard]] bool pay_for_fence();
 
+  /// A miss is about to move pages. It is forced to if there is no room to grow by as much.
+  void note_choice(bool is_forced);
+  /// The cause of most of the recent moves.
+  [[nodiscard]] MoveCause cause() const;
+
  private:
   void forget_misses();
 
@@ -58,6 +67,7 @@ class MovePolicy {
   double spent_ = 0;  ///< On moves, in microseconds, less what the job has earned since.
   double spent_on_fences_ = 0;
   double work_ = 0;
+  int forced_lead_ = 0;  ///< How many more of the recent moves were forced than were not.
 };
 
 }  // namespace torch_pool

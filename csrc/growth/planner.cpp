@@ -69,6 +69,7 @@ Decision Planner::with_pages(const Miss& miss, std::optional<Run> run) {
   const std::vector<Block*> donors = only_grows ? std::vector<Block*>{} : donors_for(miss);
   std::optional<BackingPlan> plan = plan_backing(*run, miss.size, *limits, donors, table_);
   if (plan && plan->moved > 0) {
+    moves_.note_choice(miss.at_limit || limits->room < run->unbacked);
     Decision loan = with_loan(miss, donors, limits->room);
     if (!std::holds_alternative<decision::Refuse>(loan)) return loan;
   }

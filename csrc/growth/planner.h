@@ -51,6 +51,7 @@ class Planner {
   void note_move(const Miss& miss, std::size_t pages, Bytes moved) {
     moves_.note_move(miss.point, miss.size, pages, moved);
   }
+  [[nodiscard]] MoveCause move_cause() const { return moves_.cause(); }
   [[nodiscard]] Point point_of(Bytes size) const;
   [[nodiscard]] const PageSizes& page_sizes() const { return page_sizes_; }
 

@@ -2,9 +2,10 @@
 
 #include <chrono>
 #include <cmath>
-#include <cstdint>
 #include <optional>
 #include <string>
+
+#include "growth/move_policy.h"
 
 namespace torch_pool {
 
@@ -41,13 +42,11 @@ class MoveCost {
   int costly_periods_ = 0;
 };
 
-/// Why the pool moves pages where it could otherwise grow.
-enum class MoveCause : std::uint8_t { at_limit, chosen_slack, changing_shapes };
-
 [[nodiscard]] inline const char* remedy_for(MoveCause cause) {
   if (cause == MoveCause::at_limit)
-    return "because the job is at its limit and its shapes do not repeat. Raise the budget, pad"
-           " batches to a few sizes, or set page_size=32MiB.";
+    return "because the job is at its limit and its shapes do not repeat. Raise the budget or"
+           " free some of the GPU, or pad batches to a few sizes. page_size=32MiB moves fewer"
+           " pages, but needs more memory.";
   if (cause == MoveCause::chosen_slack)
     return "to stay within the slack that was set. Set a larger one, or slack=auto.";
   return "because its shapes keep changing. Set slack=100% to let the pool grow instead, or"

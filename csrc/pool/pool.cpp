@@ -279,4 +279,9 @@ Stats Pool::survey() {
   return stats();
 }
 
+MoveCause Pool::move_cause() {
+  const Arena::Lock lock = arena_.lock();
+  return planner_.move_cause();
+}
+
 }  // namespace torch_pool

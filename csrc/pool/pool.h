@@ -127,6 +127,7 @@ class Pool {
     return inspector_.snapshot(only, with_history);
   }
   [[nodiscard]] bool has_ever_mapped() const { return grower_.paging_has_worked(); }
+  [[nodiscard]] MoveCause move_cause();
   [[nodiscard]] Observation& observation() { return observation_; }
   void check_invariants() { inspector_.check_invariants(); }
 

@@ -118,16 +118,11 @@ void Supplier::give_warnings() {
   Arena::Lock lock = parts_.arena.lock();
   const std::optional<std::string> complaint = parts_.arena.ledger().take_complaint();
   const std::optional<double> share = move_cost_.check(MoveCost::Clock::now(), moving);
+  const MoveCause cause = parts_.planner.move_cause();
   lock.unlock();
-  if (share)
-    hooks_.warn(describe_move_cost(parts_.pages.driver.traits().ordinal, *share, move_cause()));
+  if (share) hooks_.warn(describe_move_cost(parts_.pages.driver.traits().ordinal, *share, cause));
   if (complaint)
     hooks_.warn("An observer of torch_pool's allocations failed, and was ignored: " + *complaint);
-}
-
-MoveCause Supplier::move_cause() const {
-  if (was_at_limit_) return MoveCause::at_limit;
-  return has_chosen_slack_ ? MoveCause::chosen_slack : MoveCause::changing_shapes;
 }
 
 void Supplier::collect_shared() const {
@@ -177,9 +172,7 @@ std::optional<Receipt> Supplier::serve(Miss& miss, const Request& request) {
 std::optional<Receipt> Supplier::try_ladder(Miss& miss, const Request& request) {
   if (auto receipt = parts_.ladder.catch_up(miss, request)) return receipt;
   parts_.inspector.note_miss();
-  const std::optional<Receipt> receipt = parts_.ladder.climb(miss, request);
-  was_at_limit_ = miss.at_limit;
-  return receipt;
+  return parts_.ladder.climb(miss, request);
 }
 
 void Supplier::set_shedder(Shedder shedder) {

@@ -40,7 +40,6 @@ class Supplier {
 
   void apply(const Settings& settings) {
     waits_ = settings.on_oom == OomPolicy::wait_and_retry;
-    has_chosen_slack_ = settings.slack.has_value();
     offloads_ = settings.offload.has_value();
   }
   void set_shedder(Shedder shedder);
@@ -53,7 +52,6 @@ class Supplier {
  private:
   void before_miss();
   void give_warnings();
-  [[nodiscard]] MoveCause move_cause() const;
   [[nodiscard]] std::optional<Receipt> serve(Miss& miss, const Request& request);
   [[nodiscard]] std::optional<Receipt> try_ladder(Miss& miss, const Request& request);
   [[nodiscard]] bool shed(Bytes size, ShedFor reason);
@@ -73,10 +71,8 @@ class Supplier {
   Parts parts_;
   const Hooks& hooks_;
   std::atomic<bool> waits_{false};
-  std::atomic<bool> has_chosen_slack_{false};
   std::atomic<bool> offloads_{false};
   std::atomic<bool> wants_preparing_{false};
-  std::atomic<bool> was_at_limit_{false};  ///< The latest miss that the ladder was climbed for.
   // Under the pool's lock.
   MoveCost move_cost_;
   std::shared_ptr<const Shedder> shedder_;

@@ -320,6 +320,48 @@ TEST(moves_that_go_on_costing_time_are_reported_once) {
   EXPECT(!cost.check(start + seconds(50), seconds(16)));
 }
 
+/// Replaces blocks by others of random sizes, with up to 1,900 MiB live, until it has moved pages
+/// for `moves` of them.
+MoveCause cause_after_random_moves(Rig& rig, int moves) {
+  std::mt19937 random(moves);
+  std::vector<Range> live;
+  for (int tries = 0; moves > 0 && tries < 100'000; ++tries) {
+    const Bytes size = (8 + (random() % 192)) * kMiB;
+    while (rig.pool.live_bytes() + size > 1900 * kMiB) {
+      std::swap(live[random() % live.size()], live.back());
+      rig.free(live.back());
+      live.pop_back();
+    }
+    const std::uint64_t moved = rig.activity().pages_moved;
+    live.push_back(rig.allocate(size));
+    rig.device->synchronize();
+    if (rig.activity().pages_moved > moved) --moves;
+  }
+  EXPECT_EQ(moves, 0);
+  for (const Range& block : live) rig.free(block);
+  return rig.pool.move_cause();
+}
+
+TEST(moves_are_blamed_on_the_limit_whenever_there_is_no_room_to_grow) {
+  const auto cause = [](Bytes capacity, const Settings& settings, int moves) {
+    Rig rig(capacity, settings);
+    return cause_after_random_moves(rig, moves);
+  };
+  const Quantity tight{2 * kGiB};
+  EXPECT(cause(16 * kGiB, {.budget = tight}, 400) == MoveCause::at_limit);
+  EXPECT(cause(2 * kGiB, {}, 400) == MoveCause::at_limit);
+  EXPECT(cause(16 * kGiB, {.slack = 1, .budget = tight}, 100) == MoveCause::at_limit);
+  EXPECT(cause(16 * kGiB, {.slack = 0}, 100) == MoveCause::chosen_slack);
+  EXPECT(cause(16 * kGiB, {}, 20) == MoveCause::changing_shapes);
+}
+
+TEST(moves_are_no_longer_blamed_on_a_budget_that_was_raised) {
+  Rig rig(16 * kGiB, {.slack = 0, .budget = Quantity{1960 * kMiB}});
+  EXPECT(cause_after_random_moves(rig, 300) == MoveCause::at_limit);
+  rig.pool.configure([](Settings& settings) { settings.budget = Quantity{8 * kGiB}; });
+  EXPECT(cause_after_random_moves(rig, 100) == MoveCause::chosen_slack);
+}
+
 TEST(the_report_on_moves_suggests_only_what_would_change_them) {
   const auto says = [](MoveCause cause, const char* words) {
     return describe_move_cost(0, 0.5, cause).find(words) != std::string::npos;
