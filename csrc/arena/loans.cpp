@@ -98,10 +98,8 @@ void Loans::settle(Loan& loan, PageTable& table) {
   // Work that was queued before the loan was taken may still use the lenders' addresses.
   const Epoch epoch = timeline_.now();
   for (const Loan::Extent& extent : loan.extents) {
-    for (std::unique_ptr<Page>& page : table.take(extent.pages)) {
-      const Bytes size = page->size;
-      table.put(to, std::move(page));
-      to = to + size;
+    for (const Home& home : table.homes_in(extent.pages)) {
+      table.move_in(table, home.range.start, std::exchange(to, to + home.range.size));
     }
     extent.lent->epoch = epoch;
     extent.area->hollow(*extent.lent);

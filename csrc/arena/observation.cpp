@@ -2,9 +2,9 @@
 
 namespace torch_pool {
 
-std::pair<Bytes, Bytes> Observation::take_recent_peak() {
+std::pair<Bytes, Bytes> Observation::take_recent_peak(Ledger::Reader reader) {
   const Arena::Lock lock = arena_.lock();
-  return {ledger_.take_recent_peak(Ledger::Reader::scopes), ledger_.live()};
+  return {ledger_.take_recent_peak(reader), ledger_.live()};
 }
 
 void Observation::reset_peaks() {

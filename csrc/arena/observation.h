@@ -11,8 +11,8 @@ class Observation {
   Observation(Arena& arena, ActivityLog& activity)
       : arena_(arena), ledger_(arena.ledger()), activity_(activity) {}
 
-  /// The most bytes that were live since the last call, and the bytes live now.
-  [[nodiscard]] std::pair<Bytes, Bytes> take_recent_peak();
+  /// The most bytes that were live since that reader's last call, and the bytes live now.
+  [[nodiscard]] std::pair<Bytes, Bytes> take_recent_peak(Ledger::Reader reader);
   void reset_peaks();
   void reset_totals();
   /// As `Ledger::watch`. The watcher runs under the lock, so it must be brief.

@@ -77,6 +77,16 @@ struct Space : std::enable_shared_from_this<Space> {
     return *loans_;
   }
 
+  /// The main space's blocks that have a page to themselves. No hit looks there either. See Note
+  /// [Private pages].
+  [[nodiscard]] Area& private_page_area() {
+    if (!private_pages_) add_area(private_pages_, Backing::paged, SizeClass::large);
+    return *private_pages_;
+  }
+  [[nodiscard]] bool has_private_pages(const Heap& heap) const {
+    return &heap == private_pages_.get();
+  }
+
   /// The areas that were ever used, of one backing or of both.
   [[nodiscard]] std::span<Area* const> areas(std::optional<Backing> backing = std::nullopt) const {
     const std::span all(listed_.data(), count_);
@@ -112,6 +122,7 @@ struct Space : std::enable_shared_from_this<Space> {
     slot = std::make_unique<Area>(*this, backing == Backing::paged ? paged : plain, backing, kind);
     count_ = 0;
     if (loans_) listed_.at(count_++) = loans_.get();
+    if (private_pages_) listed_.at(count_++) = private_pages_.get();
     for (const auto& pair : areas_) {
       for (const auto& area : pair) {
         if (area) listed_.at(count_++) = area.get();
@@ -121,9 +132,12 @@ struct Space : std::enable_shared_from_this<Space> {
 
   std::array<std::array<std::unique_ptr<Area>, 2>, 2> areas_;
   std::unique_ptr<Area> loans_;
-  std::array<Area*, 5> listed_{};
+  std::unique_ptr<Area> private_pages_;
+  std::array<Area*, 6> listed_{};
   std::size_t count_ = 0;
 };
+
+inline bool has_private_pages(const Area& area) { return area.space.has_private_pages(area); }
 
 inline bool Area::is_absent() const { return backing == Backing::paged && !space.is_present(); }
 

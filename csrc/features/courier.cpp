@@ -28,7 +28,9 @@ std::shared_ptr<Courier::Parcel> Courier::send(Address block, Bytes size, Stream
   const Stream out = start(Way::out, stream);
   follow_owner(out, block, stream);
   Arena::Lock lock = arena_.lock();
-  notes_of(*arena_.live().find(block)).uses.push_back({&driver_, out});
+  Block* live = arena_.live().find(block);
+  if (live == nullptr) return nullptr;  // Another thread has freed it.
+  notes_of(*live).uses.push_back({&driver_, out});
   lock.unlock();
   // A fetch may still be reading what the pages held before.
   if (const std::optional<Stream> in = streams_[1]) follow(out, *in);

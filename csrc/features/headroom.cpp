@@ -40,7 +40,7 @@ bool Headroom::watch_for_quiet() {
   Arena::Lock lock = arena_.lock();
   const std::optional<Clock::time_point> since = std::exchange(quiet_since_, std::nullopt);
   if (pages_.budget.owed() == 0 || !pages_.budget.keeps_headroom()) return false;
-  const std::uint64_t allocations = arena_.ledger().stats().live_blocks.all.added;
+  const std::uint64_t allocations = arena_.ledger().stats().live_blocks.all.ever_added;
   const bool is_quiet = std::exchange(allocations_, allocations) == allocations && since;
   if (!is_quiet || Clock::now() < *since + kQuietEnough) {
     quiet_since_ = is_quiet ? since : Clock::now();

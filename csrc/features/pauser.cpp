@@ -189,6 +189,14 @@ void Pauser::forget_idle_pages(Space& space, const Caller& caller) {
 
 Pauser::Attempt Pauser::try_resume(Tag tag, const Caller& caller) {
   migrations_.wait_for_device(caller.stream, "resume");
+  if (const Attempt attempt = resume_in_turn(tag, caller); attempt.resumed) return attempt;
+  // Released memory can come back as pages of the sizes that fit. Releasing may call a user's
+  // allocator, so it happens between two turns. See Note [Tickets and foreign code].
+  reclaimer_.release_idle(caller);
+  return resume_in_turn(tag, caller);
+}
+
+Pauser::Attempt Pauser::resume_in_turn(Tag tag, const Caller& caller) {
   Migrations::Turn turn(migrations_, [&] { return spaces_of(tag, Presence::paused); });
   std::vector<Slot> slots;
   Arena::Lock lock = arena_.lock();
@@ -213,9 +221,6 @@ Pauser::Attempt Pauser::try_resume(Tag tag, const Caller& caller) {
     roomy.at_limit = roomy.may_move = false;
     if (bring_back(turn, roomy, large_slots)) return {true, miss.size};
   }
-  if (bring_back(turn, miss, slots)) return {true, miss.size};
-  // Released memory can come back as pages of the sizes that fit.
-  reclaimer_.release_idle(caller);
   const bool resumed = bring_back(turn, miss, slots) ||
                        (grower_.find_unreported(miss, miss.size) && bring_back(turn, miss, slots));
   return {resumed, miss.size};

@@ -64,6 +64,7 @@ class Pauser {
   void find_host_memory(std::span<Departure> departures);
   void give_up_pages(Departure& departure, PageSupply::Batch& batch);
   void forget_idle_pages(Space& space, const Caller& caller);
+  [[nodiscard]] Attempt resume_in_turn(Tag tag, const Caller& caller);
   [[nodiscard]] bool bring_back(Migrations::Turn& turn, Miss& miss, std::span<const Slot> slots);
   [[nodiscard]] std::vector<Slot> with_large_pages(const std::vector<Slot>& slots,
                                                    const std::vector<Space*>& spaces) const;

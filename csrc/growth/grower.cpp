@@ -46,7 +46,7 @@ bool Grower::grow(Miss& miss, const Steps& steps) {
     if (addresses == nullptr) return false;
     if (add_addresses(*addresses->area, addresses->size)) continue;
     if (addresses->area == miss.area) return false;
-    miss.may_borrow = false;  // There are no addresses for a loan.
+    miss.may_borrow = false;  // There are no addresses for a loan or a private page.
   }
 }
 
@@ -74,7 +74,7 @@ bool Grower::add_addresses(Area& area, Bytes size) {
 bool Grower::add_segment(Arena::Lock lock, Bytes size, const Miss& miss, const Steps& steps) {
   Grant grant = pages_.budget.coming(size);
   const std::shared_ptr<SegmentSource> source = miss.space->source;
-  // Nobody may wait for a user's allocator, which may need the GIL or call the pool itself.
+  // See Note [Tickets and foreign code].
   std::optional<Transit::Ticket> ticket;
   if (!source) ticket.emplace(arena_.transit());
   lock.unlock();
@@ -139,13 +139,13 @@ Epoch Grower::commit(Transaction& transaction, const Miss& miss, const Steps& st
   }
   pages_.budget.note_growth(plan.created, device_free);
   if (steps.vacate) steps.vacate();
-  const auto [on_device, on_host, epoch] =
-      transaction.commit(plan.first != nullptr ? miss.area : nullptr, miss.caller.origin);
+  const auto [on_device, on_host, epoch] = transaction.commit(
+      plan.first != nullptr ? &area_of(*plan.first) : nullptr, miss.caller.origin);
   if (plan.first == nullptr) {
     steps.finish(nullptr, {});
     return epoch;
   }
-  Area& area = *miss.area;
+  Area& area = area_of(*plan.first);
   arena_.add_held(area, on_device);
   arena_.add_held(area, on_host, Place::host);
   if (arena_.ledger().history().is_active()) {

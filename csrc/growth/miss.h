@@ -21,7 +21,7 @@ struct Miss {
   Epoch will_wait_for = 0;             ///< The stream waits for this fence if that meets the need.
   std::optional<Bytes> device_free{};  ///< What the device reported during this attempt.
   Point point{};
-  bool may_borrow = true;
+  bool may_borrow = true;  ///< It may take a loan or a private page.
   /// Spaces that are changing, but that this thread has to itself with their pages in place.
   std::span<Space* const> own_spaces{};
   Bytes proven_free = 0;  ///< What the device gave when asked, whatever it reports.

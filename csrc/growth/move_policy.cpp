@@ -14,6 +14,8 @@ constexpr double kCheapGrowth = 0.02;
 constexpr double kTimeToSettle = 150'000;
 constexpr double kTimeToSettleFences = kTimeToSettle / 2;
 constexpr double kMovesToSettle = 4;
+/// A loop that takes loans will stop moving pages by itself, so it is charged only this share.
+constexpr double kChargedForALoan = 0.5;
 constexpr double kShareOfTime = 0.01;
 /// What the driver takes to map a page and to remove that mapping later, in microseconds.
 constexpr double kTimeOfAMove = 53;
@@ -62,8 +64,7 @@ Bytes MovePolicy::ceiling_for_loans(Bytes peak) const {
 
 bool MovePolicy::prefers_growth() {
   const double work = work_done(stats_);
-  // The totals may have been reset since.
-  double earned = kShareOfTime * std::max(0.0, work - std::exchange(work_, work));
+  double earned = kShareOfTime * (work - std::exchange(work_, work));
   for (double* spent : {&spent_, &spent_on_fences_}) {
     const double repaid = std::min(*spent, earned);
     *spent -= repaid;
@@ -81,7 +82,8 @@ bool MovePolicy::pay_for_fence() {
 
 void MovePolicy::note_move(Point point, Bytes size, std::size_t pages, Bytes moved) {
   // Moves that the limit forces do not count against those that the job may choose later.
-  if (!prefers_growth()) spent_ += kTimeOfAMove * static_cast<double>(pages);
+  const double charged = wants_loan(point, size) ? kChargedForALoan : 1;
+  if (!prefers_growth()) spent_ += charged * kTimeOfAMove * static_cast<double>(pages);
   if (points_.size() >= kRemembered) forget_misses();
   const bool is_new_point = points_.insert(point).second;
   const bool is_new_size = !moved_by_size_.contains(size);

@@ -15,8 +15,8 @@ namespace torch_pool {
 [[nodiscard]] inline double work_done(const Stats& stats) {
   constexpr double kPerAllocation = 5;
   constexpr double kBytesPerMicrosecond = 1e6;
-  return (static_cast<double>(stats.live_blocks.all.added) * kPerAllocation) +
-         (static_cast<double>(stats.live_bytes.all.added) / kBytesPerMicrosecond);
+  return (static_cast<double>(stats.live_blocks.all.ever_added) * kPerAllocation) +
+         (static_cast<double>(stats.live_bytes.all.ever_added) / kBytesPerMicrosecond);
 }
 
 /// Why the pool moves pages where it could otherwise grow.
@@ -33,6 +33,7 @@ class MovePolicy {
   MovePolicy(const Stats& stats, const PageTable& table) : stats_(stats), table_(table) {}
 
   void set_slack(std::optional<double> slack) { slack_ = slack; }
+  [[nodiscard]] bool has_chosen_slack() const { return slack_.has_value(); }
   /// Forgets what the job has done.
   void start_again();
 

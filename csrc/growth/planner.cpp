@@ -26,20 +26,25 @@ Decision or_refuse(std::optional<BackingPlan> plan) {
 
 void Planner::apply(const Settings& settings) {
   page_sizes_.choose(settings.page_size, budget_.total());
+  regrowth_.forget();
   moves_.set_slack(settings.slack);
   moves_.start_again();
 }
 
 void Planner::note_trim(Bytes released, Bytes need) {
-  page_sizes_.note_trim(released, need);
+  regrowth_.note_trim(released, need);
   // A job that empties the cache after every step goes on paying for the same moves.
-  if (page_sizes_.regrowth() == 0) moves_.start_again();
+  if (!regrowth_.is_under_way()) moves_.start_again();
 }
 
 Decision Planner::for_request(const Miss& miss) {
   Area& area = *miss.area;
   const Reach reach = reach_of(miss);
   if (Block* block = area.best_fit(miss.size, reach.stream)) return decision::Reuse{block};
+  if (is_regrowing(miss)) {
+    Decision own = with_private_page(miss);
+    if (!std::holds_alternative<decision::Refuse>(own)) return own;
+  }
   area.settle_holes(reach.passed, reach.enough);
   std::optional<Run> run = cheapest_run(area, miss.size, reach);
   if (run && run->unbacked == 0) return or_refuse(plan_backing(*run, miss.size, {}, {}, table_));
@@ -48,6 +53,51 @@ Decision Planner::for_request(const Miss& miss) {
     run = cheapest_run(area, miss.size, reach);
   }
   return with_pages(miss, run);
+}
+
+bool Planner::is_regrowing(const Miss& miss) const {
+  return regrowth_.is_under_way() && !page_sizes_.is_chosen() && miss.space->is_main() &&
+         miss.area->backing == Backing::paged && miss.area->size_class == SizeClass::large;
+}
+
+Block* Planner::idle_private_page(const Miss& miss) const {
+  if (!is_regrowing(miss)) return nullptr;
+  Block* block = miss.space->private_page_area().best_fit(miss.size, miss.caller.stream);
+  return block != nullptr && block->size == round_up(miss.size, granularity_) ? block : nullptr;
+}
+
+Decision Planner::with_private_page(const Miss& miss) {
+  const std::optional<Bytes> room =
+      room_for(miss, regrowth_.knows_limit() ? miss.size + granularity_ : kUnlimited);
+  if (!room) return decision::AskDevice{};
+  if (!regrowth_.knows_limit()) regrowth_.set_limit(arena_.ledger().held() + *room);
+  const Bytes page = regrowth_.private_page_for(miss.size);
+  if (page == 0 || page > *room || !miss.may_borrow ||
+      (moves_.has_chosen_slack() && page > allowance_for(miss))) {
+    return decision::Refuse{};
+  }
+  // A hole stays on each side, so that the block never merges with another.
+  Area& area = miss.space->private_page_area();
+  const Bytes addresses = page + (2 * granularity_);
+  const std::optional<Run> run = clean_hole(area, addresses);
+  if (!run) return decision::AddAddresses{&area, addresses};
+  Block& hole = area.withdraw(*run->first, {run->first->address + granularity_, page});
+  area.restore(hole);
+  regrowth_.note_private_page(miss.size);
+  return or_refuse(plan_backing({&hole, page}, page, {page, page, 0, page, page}, {}, table_));
+}
+
+Bytes Planner::private_pages_to_release(const Miss& miss) {
+  if (miss.area->backing != Backing::paged) return 0;
+  const auto areas = arena_.spaces().main().areas(Backing::paged);
+  const bool any_is_idle = std::ranges::any_of(areas, [](const Area* area) {
+    return has_private_pages(*area) && area->streams_with_free_blocks() > 0;
+  });
+  if (!any_is_idle) return 0;
+  const Bytes allowed = regrowth_.is_under_way() && !moves_.has_chosen_slack()
+                            ? surplus(regrowth_.ceiling(), arena_.ledger().held())
+                            : allowance_for(miss);
+  return miss.at_limit ? miss.size : surplus(miss.size, allowed);
 }
 
 Decision Planner::with_segment(const Miss& miss) {
@@ -250,15 +300,14 @@ std::optional<PlanLimits> Planner::limits_for(const Miss& miss) {
   PlanLimits limits{page_sizes_.for_request(miss.size), page_sizes_.smallest()};
   const bool may_be_large =
       !miss.at_limit && miss.space->is_main() && miss.area->size_class == SizeClass::large;
-  const bool is_regrowing = may_be_large && page_sizes_.for_regrowth() > 0;
-  const Bytes own_page = may_be_large ? page_sizes_.for_lasting() : 0;
+  const Bytes shared_page = !miss.at_limit && is_regrowing(miss) ? regrowth_.shared_page() : 0;
+  const Bytes own_page = may_be_large && shared_page == 0 ? page_sizes_.for_lasting() : 0;
   const std::optional<Bytes> room =
-      room_for(miss, is_regrowing || own_page > 0 ? kUnlimited : miss.size + limits.page);
+      room_for(miss, own_page > 0 ? kUnlimited : miss.size + std::max(limits.page, shared_page));
   if (!room) return std::nullopt;
   limits.room = *room;
-  const Bytes large_page = is_regrowing ? page_sizes_.for_regrowth_within(*room, miss.size) : 0;
-  if (large_page > 0) {
-    limits.page = large_page;
+  if (shared_page > 0) {
+    limits.page = shared_page;
     limits.grows_ahead = true;
   } else if (own_page > 0 && *room > arena_.ledger().held()) {
     limits.page = own_page;
@@ -300,7 +349,10 @@ std::vector<Block*> Planner::donors_for(const Miss& miss) const {
   std::vector<Block*> donors;
   for (const Area* area : areas) {
     const bool shares_order = share_order(area->space, *miss.space);
+    // A large private page is released and not moved, unless a reservation forbids that.
+    const bool keeps_large_pages = has_private_pages(*area) && budget_.floor() == 0;
     for (Block* block : area->free_blocks(granularity_, reach.enough)) {
+      if (keeps_large_pages && block->size > PageSizes::kLargestShared) continue;
       if (shares_order ? reach.can_take(*block) : block->epoch <= reach.passed) {
         donors.push_back(block);
       }

@@ -7,6 +7,7 @@
 #include "growth/backing_plan.h"
 #include "growth/miss.h"
 #include "growth/page_sizes.h"
+#include "growth/regrowth.h"
 #include "pages/page_store.h"
 
 namespace torch_pool {
@@ -46,7 +47,7 @@ class Planner {
         page_sizes_(arena.ledger().stats(), pages.driver.traits()) {}
 
   void apply(const Settings& settings);
-  /// The cache was emptied. `PageSizes` explains the two figures.
+  /// The cache was emptied. `Regrowth` explains the two figures.
   void note_trim(Bytes released, Bytes need);
   void note_move(const Miss& miss, std::size_t pages, Bytes moved) {
     moves_.note_move(miss.point, miss.size, pages, moved);
@@ -55,6 +56,8 @@ class Planner {
   [[nodiscard]] Point point_of(Bytes size) const;
   [[nodiscard]] const PageSizes& page_sizes() const { return page_sizes_; }
 
+  /// An idle private page that suits the request, or null.
+  [[nodiscard]] Block* idle_private_page(const Miss& miss) const;
   /// The cheapest place for a request.
   [[nodiscard]] Decision for_request(const Miss& miss);
   /// New pages of the smallest size, which can serve any request later.
@@ -77,8 +80,15 @@ class Planner {
   /// Whether a small request would grow the pool, or take a large page, while large pages are idle.
   /// It is better to release one of those, and create small ones.
   [[nodiscard]] bool wants_smaller_pages(const Miss& miss);
+  /// The bytes of idle private pages to release first, because the miss cannot use them and would
+  /// grow the pool too far.
+  [[nodiscard]] Bytes private_pages_to_release(const Miss& miss);
+  [[nodiscard]] bool take_turn_for_fence() { return regrowth_.take_turn_for_fence(); }
 
  private:
+  [[nodiscard]] bool is_regrowing(const Miss& miss) const;
+  /// Refuses if the request should share pages.
+  [[nodiscard]] Decision with_private_page(const Miss& miss);
   [[nodiscard]] Decision with_segment(const Miss& miss);
   [[nodiscard]] Decision with_pages(const Miss& miss, std::optional<Run> run);
   [[nodiscard]] Decision with_loan(const Miss& miss, const std::vector<Block*>& donors, Bytes room);
@@ -98,6 +108,7 @@ class Planner {
   const Timeline& timeline_;
   Bytes granularity_;
   PageSizes page_sizes_;
+  Regrowth regrowth_{arena_.ledger().stats(), granularity_};
   MovePolicy moves_{arena_.ledger().stats(), table_};
 };
 

@@ -89,9 +89,27 @@ void Reclaimer::join_clean_neighbours(Stream stream, const PoolId& only) {
   }
 }
 
+Bytes Reclaimer::release_pages(const PoolId& only, Bytes most, const Caller& caller, Place place) {
+  return release_pages_of(only, [](const Area& /*any*/) { return true; }, most, caller, place);
+}
+
+Bytes Reclaimer::release_private_pages(Bytes most, const Caller& caller) {
+  return release_pages_of(kMainPool, has_private_pages, most, caller, Place::device);
+}
+
+void Reclaimer::release_as_fences_pass(const Caller& caller) {
+  if (order_.captures.any() || !could_gain_by_waiting(kMainPool)) return;
+  release_private_pages(kUnlimited, caller);
+  for (const Epoch epoch : order_.timeline.outstanding()) {
+    order_.timeline.wait_for(epoch);
+    release_private_pages(kUnlimited, caller);
+  }
+}
+
 // The stale mappings of a clean page are clean too, because a page takes its old block's epoch
 // along.
-Bytes Reclaimer::release_pages(const PoolId& only, Bytes most, const Caller& caller, Place place) {
+Bytes Reclaimer::release_pages_of(const PoolId& only, bool (*chosen_area)(const Area&), Bytes most,
+                                  const Caller& caller, Place place) {
   const Transit::Ticket ticket(arena_.transit());
   PageSupply::Batch batch;
   Arena::Lock lock = arena_.lock();
@@ -102,6 +120,7 @@ Bytes Reclaimer::release_pages(const PoolId& only, Bytes most, const Caller& cal
   // The main pool comes last, so that it is the one to keep the reserved pages.
   const std::vector<Area*> areas = arena_.spaces().giving_areas(Backing::paged, only);
   for (Area* area : std::views::reverse(areas)) {
+    if (!chosen_area(*area)) continue;
     for (Block* block : area->free_blocks(pages_.driver.traits().granularity)) {
       if (block->epoch > order_.timeline.passed()) continue;
       std::deque<Range> chosen;
@@ -178,6 +197,8 @@ void Reclaimer::release_addresses(const std::function<bool(const Area&)>& chosen
 }
 
 void Reclaimer::release_segments(const Caller& caller, const PoolId& only) {
+  // See Note [Tickets and foreign code].
+  TP_CHECK(!arena_.transit().is_open_on_this_thread(), "segments were released under a ticket");
   if (order_.captures.any()) return;
   std::vector<Segment> idle;
   {
@@ -194,7 +215,6 @@ void Reclaimer::release_segments(const Caller& caller, const PoolId& only) {
       }
     }
   }
-  // Nobody may wait for a user's allocator, which may need the GIL or call the pool itself.
   for (const Segment& segment : idle) {
     if (!segment.space->source) continue;
     segment.space->source->free(segment.range.start);
@@ -221,6 +241,7 @@ std::vector<Reclaimer::Segment> Reclaimer::take_idle_segments(const Caller& call
       arena_.log(Action::segment_free, range, *area, {stream_of(*block), caller.origin});
       arena_.ledger().stats().segments.remove(area->size_class, 1);
       arena_.remove_held(*area, range.size);
+      pages_.budget.note_release(range.size);
       area->remove_range(*block);
     }
   }

@@ -31,6 +31,10 @@ class Reclaimer {
   /// About `most` bytes of pages, but none that a reservation needs. Returns how many.
   Bytes release_pages(const PoolId& only, Bytes most, const Caller& caller,
                       Place place = Place::device);
+  Bytes release_private_pages(Bytes most, const Caller& caller);
+  /// Waits for each fence in turn, and releases the private pages that it has made clean. A drain
+  /// would wait for those fences too, but with nothing to do meanwhile.
+  void release_as_fences_pass(const Caller& caller);
   /// Removes the stale mappings that are idle, and gives back the ranges that hold nothing.
   void release_addresses(const std::function<bool(const Area&)>& chosen);
   /// Waits for the device, if there is a segment to free.
@@ -46,6 +50,8 @@ class Reclaimer {
   struct Segment;
 
   [[nodiscard]] bool could_gain_by_waiting(const PoolId& only);
+  Bytes release_pages_of(const PoolId& only, bool (*chosen_area)(const Area&), Bytes most,
+                         const Caller& caller, Place place);
   void join_clean_neighbours(Stream stream, const PoolId& only);
   [[nodiscard]] std::vector<Segment> take_idle_segments(const Caller& caller, const PoolId& only);
   void put_back(Segment& segment, const Caller& caller);

@@ -29,13 +29,15 @@ Transaction::Transaction(Arena& arena, PageStore& pages, BackingPlan plan)
 // that could fail in its turn.
 // NOLINTNEXTLINE(bugprone-exception-escape): only if the host has no memory left.
 Transaction::~Transaction() {
-  if (!committed_) {
+  if (committed_) return;
+  PageSupply::Batch unused;
+  {
     const Arena::Lock lock = arena_.lock();
     for (const Donation& donation : plan_.donations) donation.block->heap->restore(*donation.block);
     for (Block* block : run_) block->heap->restore(*block);
-    pages_.supply.retire(std::move(fresh_), displaced_);
+    pages_.supply.retire(fresh_.take({Address{}, kUnlimited}), unused);
   }
-  if (!displaced_.empty()) pages_.supply.release(std::move(displaced_));
+  if (!unused.empty()) pages_.supply.release(std::move(unused));
 }
 
 bool Transaction::place(const std::function<void(Range)>& on_placed) {
@@ -65,7 +67,8 @@ bool Transaction::place_batch(std::size_t first, std::size_t end) {
       std::unique_ptr<Page> page =
           pages_.supply.create(placements[at].to.size, placements[at].place);
       if (!page) return false;
-      placed_[at] = fresh_.emplace_back(std::move(page)).get();
+      placed_[at] = page.get();
+      fresh_.put(placements[at].to.start, std::move(page));
     }
     std::vector<Mapper::Mapping> wanted;
     wanted.reserve(end - first);
@@ -81,23 +84,21 @@ bool Transaction::place_batch(std::size_t first, std::size_t end) {
 }
 
 Loan& Transaction::commit_loan(Point point, Stream stream) {
-  committed_ = true;
   std::vector<Loan::Extent> extents;
   extents.reserve(plan_.donations.size());
   for (const auto& [block, pages, place] : plan_.donations)
     extents.push_back({&area_of(*block), pages, block});
-  return arena_.loans().add(point, *plan_.first, plan_.loan, std::move(extents), stream);
+  Loan& loan = arena_.loans().add(point, *plan_.first, plan_.loan, std::move(extents), stream);
+  committed_ = true;
+  return loan;
 }
 
 Transaction::Gain Transaction::commit(const Area* target, const Origin* origin) {
   committed_ = true;
   on_device_ = {};
   on_host_ = {};
-  auto next_fresh = fresh_.begin();
   for (const auto& [to, from, place] : plan_.placements) {
-    pages_.supply.retire(pages_.table.take(to), displaced_);
-    pages_.table.put(to.start,
-                     std::move(from ? pages_.table.take({*from, 1}).front() : *next_fresh++));
+    pages_.table.move_in(from ? pages_.table : fresh_, from.value_or(to.start), to.start);
   }
   Gain gain{plan_.created, plan_.created_on_host};
   for (const auto& [block, pages, place] : plan_.donations) {

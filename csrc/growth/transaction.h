@@ -52,8 +52,7 @@ class Transaction {
   Grant on_host_;
   std::vector<Block*> run_;
   std::vector<Page*> placed_;  ///< For each placement. Null until a new page has been created.
-  Pages fresh_;
-  PageSupply::Batch displaced_;
+  PageTable fresh_;            ///< The new pages, under the homes that they will have.
   bool committed_ = false;
 };
 

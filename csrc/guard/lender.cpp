@@ -94,9 +94,8 @@ bool Lender::admit(const Card& self) {
 }
 
 void Lender::enter_block() {
-  // Only a job that is parked can be moving in the background.
-  std::unique_lock lock(moving_, std::defer_lock);
-  if (!standing_.is_in_block() && standing_.has_used_blocks()) lock.lock();
+  if (standing_.enter_block_unless_between_blocks()) return;
+  const std::scoped_lock lock(moving_);
   standing_.enter_block();
 }
 

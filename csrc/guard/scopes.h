@@ -41,7 +41,7 @@ class Scopes {
 
  private:
   Bytes catch_up() {
-    const auto [peak, live] = pool_.observation().take_recent_peak();
+    const auto [peak, live] = pool_.observation().take_recent_peak(Ledger::Reader::scopes);
     for (auto& [id, reading] : open_) reading = {reading.start, live, std::max(reading.peak, peak)};
     return live;
   }

@@ -241,11 +241,22 @@ void Standing::leave_line() {
 }
 
 void Standing::enter_block() {
+  update([&] { count_block(); });
+}
+
+bool Standing::enter_block_unless_between_blocks() {
+  bool enters = false;
   update([&] {
-    ++blocks_;
-    has_used_blocks_ = true;
-    card_.active = now_;
+    enters = blocks_ > 0 || !has_used_blocks_;
+    if (enters) count_block();
   });
+  return enters;
+}
+
+void Standing::count_block() {
+  ++blocks_;
+  has_used_blocks_ = true;
+  card_.active = now_;
 }
 
 void Standing::leave_block() {
@@ -259,8 +270,6 @@ void Standing::leave_block() {
 }
 
 bool Standing::is_in_block() { return copy_under(mutex_, blocks_) > 0; }
-
-bool Standing::has_used_blocks() { return copy_under(mutex_, has_used_blocks_); }
 
 bool Standing::is_parked() {
   const Lock lock(mutex_);

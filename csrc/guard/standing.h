@@ -63,9 +63,10 @@ class Standing {
   // `torch_pool.turn()`
 
   void enter_block();
+  /// Between two blocks, live memory may be leaving in the background. It then returns false.
+  [[nodiscard]] bool enter_block_unless_between_blocks();
   void leave_block();
   [[nodiscard]] bool is_in_block();
-  [[nodiscard]] bool has_used_blocks();
   /// Whether the program has promised not to touch its memory just now.
   [[nodiscard]] bool is_parked();
 
@@ -88,6 +89,7 @@ class Standing {
   void read_books();
   void note_activity(bool rises);
   void follow_activity();
+  void count_block();
   void begin_turn();
   void start_running();
   void end_turn();

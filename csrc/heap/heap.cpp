@@ -1,10 +1,29 @@
 #include "heap/heap.h"
 
+#include <unordered_set>
 #include <utility>
 
 #include "base/errors.h"
 
 namespace torch_pool {
+
+Lane& Heap::find_or_add_lane(Stream stream) {
+  if (const auto found = lanes_.find(stream); found != lanes_.end()) return found->second;
+  // A job may make and destroy streams without end. PyTorch's own are fewer than this.
+  constexpr std::size_t kLanesWorthASearch = 256;
+  if (lanes_.size() >= std::max(kLanesWorthASearch, 2 * lanes_kept_)) drop_unused_lanes();
+  Lane& added = lanes_[stream];
+  added.stream = stream;
+  return added;
+}
+
+void Heap::drop_unused_lanes() {
+  std::unordered_set<const Lane*> used;
+  for_each_block([&](const Block& block) { used.insert(block.lane); });
+  std::erase_if(lanes_, [&](const auto& entry) { return !used.contains(&entry.second); });
+  lanes_kept_ = lanes_.size();
+  recent_ = nullptr;
+}
 
 Block& Heap::add_hole(Range range) { return add_range(range, BlockState::hole, holes_); }
 

@@ -107,6 +107,9 @@ class Heap {
   void join_free_neighbours(Stream stream, const std::function<bool(const Block&)>& eligible,
                             Bytes enough = kUnlimited);
 
+  /// Forgets the streams that own no block. Linear time.
+  void drop_unused_lanes();
+
   [[nodiscard]] const std::map<Stream, Lane>& lanes() const { return lanes_; }
   [[nodiscard]] std::vector<Block*> holes(Bytes enough = kUnlimited) const;
   /// The free blocks of every stream that have at least `size` bytes.
@@ -137,8 +140,7 @@ class Heap {
  private:
   Lane& lane(Stream stream) {
     if (recent_ == nullptr || recent_->stream != stream) [[unlikely]] {
-      recent_ = &lanes_[stream];
-      recent_->stream = stream;
+      recent_ = &find_or_add_lane(stream);
     }
     return *recent_;
   }
@@ -175,6 +177,7 @@ class Heap {
     records_.give_back(next);
   }
 
+  [[gnu::noinline]] Lane& find_or_add_lane(Stream stream);
   Block& add_range(Range range, BlockState state, Lane& lane);
   /// Cuts a free block or a hole so that `part` is a block of its own, which is returned unindexed.
   Block& isolate(Block& block, Range part);
@@ -182,6 +185,7 @@ class Heap {
   Lane* recent_ = nullptr;
   Slab<Block> records_;
   std::map<Stream, Lane> lanes_;
+  std::size_t lanes_kept_ = 0;  ///< By the last `drop_unused_lanes`.
   std::map<Address, Block*> ranges_;
   Lane holes_;
   Bytes next_position_ = 0;

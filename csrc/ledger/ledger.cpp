@@ -35,7 +35,7 @@ void Ledger::count_released(const PoolId& pool, SizeClass kind, Bytes size, Plac
 }
 
 void Ledger::record(Record record) {
-  history_.add(record);
+  shield([&] { history_.add(record); });
   for (const History::Tracker& tracker : history_.trackers()) shield([&] { tracker(record); });
 }
 

@@ -28,15 +28,18 @@ constexpr SizeClass size_class_of(Bytes size) {
 }
 
 /// A quantity with its peak and its running totals.
+///
+/// Users reset the peak and the totals whenever they like, so the pool bases no decision on them.
 struct Tally {
   std::uint64_t current = 0;
   std::uint64_t peak = 0;
-  std::uint64_t added = 0;
-  std::uint64_t carried_over = 0;  ///< `current` when the totals were last reset.
+  std::uint64_t ever_added = 0;
+  std::uint64_t added_at_reset = 0;
+  std::uint64_t removed_at_reset = 0;
 
   void add(std::uint64_t amount) {
     current += amount;
-    added += amount;
+    ever_added += amount;
     // A hit adds to ten of these, and a branch that is seldom taken costs less than a store.
     if (current > peak) [[unlikely]] {
       peak = current;  // NOLINT(readability-use-std-min-max)
@@ -47,12 +50,15 @@ struct Tally {
     value > current ? add(value - current) : remove(current - value);
   }
 
-  [[nodiscard]] std::uint64_t removed() const { return carried_over + added - current; }
+  [[nodiscard]] std::uint64_t ever_removed() const { return ever_added - current; }
+  /// The totals since they were last reset.
+  [[nodiscard]] std::uint64_t added() const { return ever_added - added_at_reset; }
+  [[nodiscard]] std::uint64_t removed() const { return ever_removed() - removed_at_reset; }
 
   void reset_peak() { peak = current; }
   void reset_totals() {
-    added = 0;
-    carried_over = current;
+    added_at_reset = ever_added;
+    removed_at_reset = ever_removed();
   }
 };
 

@@ -23,6 +23,8 @@ void PendingFrees::add(Block& block, const std::vector<Use>& uses) {
   Entry entry{&block, {}};
   entry.waits.reserve(uses.size());
   for (const Use& use : uses) {
+    // A wait is found by its stream, so a block has only one for each.
+    if (std::ranges::count(entry.waits, use, &Wait::use) > 0) continue;
     entry.waits.push_back({use, use.driver->is_lasting(use.stream) ? event_after(use) : nullptr});
   }
   put(std::move(entry));

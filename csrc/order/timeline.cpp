@@ -66,6 +66,13 @@ void Timeline::poll() {
   }
 }
 
+void Timeline::wait_for(Epoch epoch) {
+  const auto [found, fence] = fence_from(epoch);
+  if (!fence) return;
+  for (const std::shared_ptr<Event>& event : fence->events) event->host_wait();
+  pass(found);
+}
+
 void Timeline::pass(Epoch epoch) {
   std::vector<std::shared_ptr<Fence>> over;  // Dropping an event is a driver call.
   const std::scoped_lock lock(mutex_);

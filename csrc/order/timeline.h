@@ -35,6 +35,8 @@ class Timeline {
   void record(std::optional<Stream> current = std::nullopt);
   /// Learns which fences have passed.
   void poll();
+  /// Waits on the host for one of the outstanding fences.
+  void wait_for(Epoch epoch);
   /// Makes `stream` wait on the device until memory stamped with `epoch` is idle.
   void order_after(Stream stream, Epoch epoch);
   /// Waits on the host until all that was freed so far is clean. False, at once, during a capture.

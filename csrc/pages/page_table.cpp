@@ -3,10 +3,11 @@
 namespace torch_pool {
 
 void PageTable::put(Address home, std::unique_ptr<Page> page) {
-  if (page->place == Place::device) bytes_ += page->size;
-  by_size_[page->size].insert(home);
+  const Page& added = *page;
+  by_size_.emplace(added.size, home);
   TP_CHECK(homes_.emplace(home, Entry{std::move(page), Stamp{++changes_}}).second,
            "two pages have one home");
+  if (added.place == Place::device) bytes_ += added.size;
 }
 
 Pages PageTable::take(Range range) {
@@ -14,11 +15,24 @@ Pages PageTable::take(Range range) {
   for (auto at = homes_.lower_bound(range.start); at != homes_.end() && at->first < range.end();
        at = homes_.erase(at)) {
     if (at->second.page->place == Place::device) bytes_ -= at->second.page->size;
-    by_size_[at->second.page->size].erase(at->first);
+    by_size_.erase({at->second.page->size, at->first});
     taken.push_back(std::move(at->second.page));
     ++changes_;
   }
   return taken;
+}
+
+void PageTable::move_in(PageTable& source, Address from, Address to) {
+  auto entry = source.homes_.extract(from);
+  const Page& page = *entry.mapped().page;
+  auto by_size = source.by_size_.extract({page.size, from});
+  const Bytes on_device = page.place == Place::device ? page.size : 0;
+  source.bytes_ -= on_device;
+  bytes_ += on_device;
+  entry.key() = by_size.value().second = to;
+  entry.mapped().since = Stamp{++changes_};
+  by_size_.insert(std::move(by_size));
+  TP_CHECK(homes_.insert(std::move(entry)).inserted, "two pages have one home");
 }
 
 Home PageTable::home_at(Address address) const {
@@ -41,11 +55,13 @@ std::vector<Home> PageTable::homes_in(Range range) const {
 
 std::optional<Home> PageTable::last_home_in(Range range, Bytes largest) const {
   std::optional<Address> last;
-  for (const auto& [size, homes] : by_size_) {
-    if (size > std::min(largest, range.size)) break;
-    const auto above = homes.upper_bound(range.start + (range.size - size));
-    if (above != homes.begin() && *std::prev(above) >= last.value_or(range.start))
-      last = *std::prev(above);
+  for (auto first = by_size_.begin();
+       first != by_size_.end() && first->first <= std::min(largest, range.size);
+       first = by_size_.lower_bound({first->first + 1, Address{}})) {
+    const Bytes size = first->first;
+    const auto above = by_size_.upper_bound({size, range.start + (range.size - size)});
+    if (above != first && std::prev(above)->second >= last.value_or(range.start))
+      last = std::prev(above)->second;
   }
   return last ? std::optional(home_at(*last)) : std::nullopt;
 }

@@ -24,6 +24,8 @@ class PageTable {
   void put(Address home, std::unique_ptr<Page> page);
   /// Removes the pages whose homes start in `range`.
   [[nodiscard]] Pages take(Range range);
+  /// Gives a new home here to a page of `source`, which may be this table. It allocates nothing.
+  void move_in(PageTable& source, Address from, Address to);
 
   [[nodiscard]] Page& page_at(Address home) const { return *homes_.at(home).page; }
   /// The home that contains `address`, which must be backed.
@@ -51,7 +53,7 @@ class PageTable {
   };
 
   std::map<Address, Entry> homes_;
-  std::map<Bytes, std::set<Address>> by_size_;
+  std::set<std::pair<Bytes, Address>> by_size_;
   std::uint64_t changes_ = 0;
   Bytes bytes_ = 0;
 };

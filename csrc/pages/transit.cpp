@@ -1,6 +1,7 @@
 #include "pages/transit.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/spin_lock.h"
 
@@ -24,6 +25,11 @@ Transit::Ticket::~Ticket() {
 bool Transit::is_idle() {
   const std::scoped_lock lock(mutex_);
   return open_.empty();
+}
+
+bool Transit::is_open_on_this_thread() {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::count(std::views::values(open_), std::this_thread::get_id()) > 0;
 }
 
 Transit::Moment Transit::now() { return Moment{copy_under(mutex_, last_).count}; }

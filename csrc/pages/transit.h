@@ -10,6 +10,10 @@ namespace torch_pool {
 
 /// Knows which threads have memory in transit: set aside under the pool's lock, while they call the
 /// driver without it. Safe from any thread.
+///
+/// Note [Tickets and foreign code]. Other threads wait for an open ticket, and may hold the GIL
+/// meanwhile. So a thread that has one must not call a user's allocator, which may need the GIL or
+/// call the pool itself.
 class Transit {
  public:
   /// Open from when the memory is set aside until the pool's books are whole again.
@@ -31,6 +35,7 @@ class Transit {
   enum class Moment : std::uint64_t {};
 
   [[nodiscard]] bool is_idle();
+  [[nodiscard]] bool is_open_on_this_thread();
   [[nodiscard]] Moment now();
   /// Waits for the tickets that other threads have open. The caller must hold none itself, or two
   /// threads could wait for each other.

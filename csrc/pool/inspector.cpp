@@ -119,7 +119,7 @@ Books Inspector::books() {
       .headroom = pages_.budget.headroom(),
       .on_host = ledger.on_host() + std::min(stats.paused_bytes.current, pauser_.buffer_bytes()),
       .demoted = arena_.demoted().bytes(),
-      .allocations = stats.live_blocks.all.added,
+      .allocations = stats.live_blocks.all.ever_added,
       .is_capturing = order_.captures.any()};
 }
 

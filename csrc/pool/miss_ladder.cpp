@@ -22,9 +22,14 @@ std::optional<Receipt> MissLadder::catch_up(Miss& miss, const Request& request) 
   order_.pending.catch_up_on({&order_.driver, miss.caller.stream});
   reclaimer_.collect_pending();
   Arena::Lock lock = arena_.lock_present(*miss.space);
-  if (Block* block = miss.area->best_fit(miss.size, miss.caller.stream)) {
-    return arena_.take(*block, miss.size, request);
+  if (!miss.capturing && planner_.take_turn_for_fence()) {
+    lock.unlock();
+    order_.timeline.record(miss.caller.stream);
+    lock = arena_.lock_present(*miss.space);
   }
+  Block* block = miss.area->best_fit(miss.size, miss.caller.stream);
+  if (block == nullptr) block = planner_.idle_private_page(miss);
+  if (block != nullptr) return arena_.take(*block, miss.size, request);
   miss.point = planner_.point_of(miss.size);
   if (auto receipt = take_loan(miss, request)) return receipt;
   const bool wants_fence =
@@ -46,15 +51,22 @@ std::optional<Receipt> MissLadder::take_loan(const Miss& miss, const Request& re
   return arena_.hand_out(*loan, request);
 }
 
-/// A small block that outlives its neighbours would keep a large page from the rest of the job.
-void MissLadder::cut_a_large_page(const Miss& miss) {
-  if (const Arena::Lock lock = arena_.lock(); miss.capturing || !planner_.wants_smaller_pages(miss))
-    return;
-  if (reclaimer_.release_pages(kMainPool, 1, miss.caller) > 0) return;
-  if (!order_.timeline.outstanding().empty()) return;
+/// Releases idle pages that are too large to move under the request, so that the pool need not
+/// grow. It never waits.
+void MissLadder::release_unsuitable_pages(const Miss& miss) {
+  Arena::Lock lock = arena_.lock();
+  if (miss.capturing) return;
+  const Bytes private_bytes = planner_.private_pages_to_release(miss);
+  if (private_bytes == 0 && !planner_.wants_smaller_pages(miss)) return;
+  lock.unlock();
+  const auto release = [&] {
+    return private_bytes > 0 ? reclaimer_.release_private_pages(private_bytes, miss.caller)
+                             : reclaimer_.release_pages(kMainPool, 1, miss.caller);
+  };
+  if (release() > 0 || !order_.timeline.outstanding().empty()) return;
   order_.timeline.record(miss.caller.stream);
   order_.timeline.poll();
-  reclaimer_.release_pages(kMainPool, 1, miss.caller);
+  release();
 }
 
 std::optional<Receipt> MissLadder::climb(Miss& miss, const Request& request) {
@@ -64,7 +76,7 @@ std::optional<Receipt> MissLadder::climb(Miss& miss, const Request& request) {
   if (has_many_stale_mappings()) reclaimer_.release_addresses(kEveryArea);
   miss.may_move = !has_many_stale_mappings();
   reclaimer_.shrink_to_limit(miss.caller);
-  cut_a_large_page(miss);
+  release_unsuitable_pages(miss);
   if (auto receipt = try_serve(miss, request)) return receipt;
   miss.at_limit = true;
   return serve_at_limit(miss, request);
@@ -100,7 +112,7 @@ std::optional<Receipt> MissLadder::serve_at_limit(Miss& miss, const Request& req
   if (!could_fit(miss)) return std::nullopt;
   if (!miss.may_move && reclaimer_.drain()) reclaimer_.release_addresses(kEveryArea);
   if (auto receipt = catch_up(miss, request)) return receipt;
-  cut_a_large_page(miss);
+  release_unsuitable_pages(miss);
   if (auto receipt = serve_behind_waits(miss, request)) return receipt;
   if (auto receipt = borrow(miss, request)) return receipt;
 

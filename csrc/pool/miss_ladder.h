@@ -29,7 +29,7 @@ class MissLadder {
  private:
   /// Needs the lock.
   [[nodiscard]] std::optional<Receipt> take_loan(const Miss& miss, const Request& request);
-  void cut_a_large_page(const Miss& miss);
+  void release_unsuitable_pages(const Miss& miss);
   [[nodiscard]] std::optional<Receipt> try_serve(Miss& miss, const Request& request);
   void limit_pending(const Miss& miss);
   [[nodiscard]] bool has_many_stale_mappings();

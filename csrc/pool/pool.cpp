@@ -30,6 +30,11 @@ inline Block* Pool::find_hit(const Request& request) {
   return allocate_after_miss(request);
 }
 
+bool Pool::would_hit(const Request& request) {
+  const Arena::Lock lock = arena_.lock();
+  return find_hit(request) != nullptr;
+}
+
 /// In a job with several streams, most misses need only the blocks that have finished waiting.
 Receipt Pool::allocate_after_miss(const Request& request) {
   if (reclaimer_.collect_pending()) {
@@ -100,6 +105,11 @@ void Pool::record_stream_within(Address address, StreamCalls& device, Stream str
 void Pool::note_use(Block& block, StreamCalls& device, Stream stream) {
   if (&device != &order_.driver || stream != stream_of(block))
     arena_.note_use(block, {&device, stream});
+}
+
+bool Pool::owns(Address address) {
+  const Arena::Lock lock = arena_.lock();
+  return arena_.live_block_around(address) != nullptr;
 }
 
 std::optional<Range> Pool::segment_around(Address address) {
@@ -180,6 +190,7 @@ void Pool::trim(const Caller& caller, const PoolId& only) {
   Arena::Lock lock = arena_.lock();
   const Bytes held = ledger_.held();
   lock.unlock();
+  if (only == kMainPool) reclaimer_.release_as_fences_pass(caller);
   reclaimer_.drain_if_useful(only);
   if (only == kMainPool) release_idle_host_memory(caller);
   reclaimer_.release_idle(caller, only);
@@ -222,8 +233,9 @@ void Pool::forget_idle_streams() {
   if (!order_.streams->has_external()) return;
   std::set<Stream> owners;
   for (const Space& space : arena_.spaces().all()) {
-    for (const Area* area : space.areas()) {
-      area->for_each_block([&](const Block& block) { owners.insert(stream_of(block)); });
+    for (Area* area : space.areas()) {
+      area->drop_unused_lanes();
+      for (const auto& [stream, lane] : area->lanes()) owners.insert(stream);
     }
   }
   order_.streams->keep_only(owners);

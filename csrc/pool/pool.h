@@ -32,6 +32,8 @@ class Pool {
 
   /// Throws `OutOfMemory`.
   [[nodiscard]] Receipt allocate(const Request& request);
+  /// Whether a free block of the request's stream fits.
+  [[nodiscard]] bool would_hit(const Request& request);
   /// Allocates at an address that is free in the request's pool, or throws `Error`.
   [[nodiscard]] Receipt allocate_at(Address address, const Request& request);
   /// Empty unless `address` is a live block of this pool. Never waits, and never throws.
@@ -40,6 +42,8 @@ class Pool {
   bool record_stream(Address address, StreamCalls& device, Stream stream);
   /// The same for a view, which may start anywhere in a block. It leaves private pools alone.
   void record_stream_within(Address address, StreamCalls& device, Stream stream);
+  /// Whether `address` is in a live block.
+  [[nodiscard]] bool owns(Address address);
   /// The backed addresses in a row around a live block. Empty if `address` is not in one.
   [[nodiscard]] std::optional<Range> segment_around(Address address);
   /// Throws `PauseError` if a kernel would fault on the block around `address`.

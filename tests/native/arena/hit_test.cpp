@@ -42,6 +42,32 @@ TEST(a_hit_and_its_free_never_call_malloc) {
   EXPECT(warm > at_start && after == warm);
 }
 
+TEST(a_transaction_commits_without_calling_malloc) {
+  const auto device = std::make_shared<SimDriver>(device_of(kGiB));
+  ActivityLog activity;
+  Ledger ledger;
+  StreamOrder order(device, activity);
+  PageStore pages(*device, ledger.stats(), activity);
+  Arena arena(ledger, order, pages.table);
+  Area& area = *arena.find_area({8 * kMiB});
+  area.add_hole({device->reserve_addresses(kGiB).value_or(Address{}), kGiB});
+  std::vector<Block*> donors;
+  // The first plan creates its pages, and the second moves those and creates more.
+  for (const Bytes size : {8 * kMiB, 16 * kMiB}) {
+    Block* hole = area.holes().back();
+    const PlanLimits limits{2 * kMiB, 2 * kMiB, kUnlimited, 0, kGiB};
+    const BackingPlan plan =
+        plan_backing({hole, size}, size, limits, donors, pages.table).value_or(BackingPlan{});
+    Transaction transaction(arena, pages, plan);
+    EXPECT(transaction.place({}) && plan.created == 8 * kMiB);
+    const std::size_t before = allocations;
+    transaction.commit(&area, nullptr);
+    const std::size_t after = allocations;
+    EXPECT_EQ(after, before);
+    donors = {&area.fuse(*hole, plan.end, kMain, 0)};
+  }
+}
+
 TEST(an_arena_alone_hands_out_and_takes_back_blocks) {
   const auto device = std::make_shared<SimDriver>(device_of(kGiB));
   ActivityLog activity;

@@ -219,5 +219,26 @@ TEST(the_overflow_counts_what_was_sent_and_forgets_what_was_freed_for_good) {
   rig.finish();
 }
 
+TEST(a_block_that_was_sent_twice_comes_free_whichever_driver_call_fails) {
+  fail_each_call(64 * kMiB, kOffloading, [](Rig& rig, const auto& with_failure) {
+    const Range saved = rig.stamp(8 * kMiB, 1);
+    for (int time = 0; time < 2; ++time) EXPECT(rig.pool.courier().send(saved.start, kMiB, kMain));
+    with_failure([&] {
+      rig.free(saved);
+      std::ignore = rig.pool.survey();
+    });
+    rig.pool.configure([](Settings& settings) { settings.offload.reset(); });
+  });
+}
+
+TEST(a_block_that_is_freed_while_it_is_being_sent_is_not_sent) {
+  Rig rig(64 * kMiB, kOffloading);
+  const Range saved = rig.stamp(8 * kMiB, 1);
+  rig.device->set_onlooker([&](std::string_view call) {
+    if (call == "stream_wait") rig.pool.free(saved.start);
+  });
+  EXPECT(!rig.pool.courier().send(saved.start, saved.size, kMain));
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

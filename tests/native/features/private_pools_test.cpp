@@ -317,5 +317,27 @@ TEST(five_thousand_graphs_with_a_pool_each_fit) {
   EXPECT_EQ(rig.held(), (60 * kGiB) + (20'000 * kMiB));
 }
 
+TEST(a_users_allocator_may_allocate_in_a_region_that_is_being_resumed) {
+  Rig rig(100 * kMiB);
+  const Tag region = make_tag("resumed beside a user's allocator");
+  const Range paused = rig.stamp(60 * kMiB, 7, region);
+  rig.pool.pause(region, Contents::keep);
+  std::string refusal;
+  auto source = std::make_shared<SegmentSource>();
+  source->allocate = [&](Bytes size) { return rig.device->allocate_segment(size); };
+  source->free = [&](Address segment) {
+    // It waits for another thread, as it would for the GIL.
+    std::thread([&] {
+      refusal = message_of<PauseError>([&] { return rig.stamp(kMiB, 1, region); });
+    }).join();
+    rig.device->free_segment(segment);
+  };
+  rig.pool.private_pools().retain(kUser, source);
+  in_pool(rig, kUser, [&] { rig.free(rig.use(80 * kMiB)); });
+  rig.pool.private_pools().release(kUser);
+  rig.pool.resume(region);
+  EXPECT(rig.holds(paused, 7) && refusal.find("is paused") != std::string::npos);
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

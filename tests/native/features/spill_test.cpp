@@ -152,6 +152,7 @@ TEST(the_tightest_control_group_limits_the_hosts_memory) {
   write("sys/fs/cgroup/pod/memory.current", "7000\n");
   write("sys/fs/cgroup/pod/memory.stat", "anon 6000\ninactive_file 600\nactive_file 400\n");
   EXPECT(read_host_memory(root).free == 3000 && read_host_memory(root).total == 9000);
+  EXPECT_EQ(read_host_memory(root, 1000).free, 2000);
   write("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/unseen\n");
   write("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
   write("sys/fs/cgroup/memory/memory.usage_in_bytes", "4500\n");

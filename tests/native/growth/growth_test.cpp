@@ -193,7 +193,7 @@ TEST(peaks_and_totals_reset_separately) {
   rig.pool.observation().reset_totals();
   rig.free(rig.use(4 * kMiB));
   const Tally live = rig.pool.stats().live_bytes.all;
-  EXPECT(live.peak == 10 * kMiB && live.added == 4 * kMiB && live.removed() == 4 * kMiB);
+  EXPECT(live.peak == 10 * kMiB && live.added() == 4 * kMiB && live.removed() == 4 * kMiB);
   rig.pool.observation().reset_peaks();
   EXPECT_EQ(rig.pool.stats().live_bytes.all.peak, 2 * kMiB);
 }

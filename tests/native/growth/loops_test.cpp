@@ -211,77 +211,30 @@ TEST(tensors_that_are_replaced_by_larger_ones_move_no_page) {
   EXPECT_LE(rig.held(), 66 * cache[0].size);
 }
 
-/// The pages that one step creates, in a job that empties the cache after each. The step also
-/// frees `extra`.
-std::uint64_t pages_of_an_emptied_step(Rig& rig, std::optional<Range> extra = {}) {
-  const std::uint64_t before = rig.activity().pages_created;
-  std::vector<Range> blocks(64);
-  for (Range& block : blocks) block = rig.use(64 * kMiB);
-  if (extra) blocks.push_back(*extra);
-  for (const Range& block : blocks) rig.free(block);
-  rig.pool.trim({});
-  EXPECT_EQ(rig.device->used(), 0);
-  return rig.activity().pages_created - before;
-}
-
-TEST(the_habit_of_emptying_the_cache_gets_large_pages_while_there_is_room) {
-  Rig roomy(40 * kGiB);
-  Rig snug(9 * kGiB);
-  Rig tight(4 * kGiB);
-  Rig chosen(16 * kGiB, {.page_size = 8 * kMiB});
-  for (int step = 0; step < 2; ++step) {
-    for (Rig* rig : {&roomy, &snug, &tight, &chosen})
-      EXPECT_LE(256, pages_of_an_emptied_step(*rig));
-  }
-  EXPECT_EQ(pages_of_an_emptied_step(roomy), 32);
-  EXPECT_EQ(pages_of_an_emptied_step(snug), 128);
-  EXPECT_LE(256, pages_of_an_emptied_step(tight));
-  EXPECT_EQ(pages_of_an_emptied_step(chosen), 512);
-}
-
-TEST(huge_blocks_of_an_emptied_step_come_in_a_few_pages_while_there_is_plenty_of_room) {
-  const auto pages_of = [](Bytes block, Bytes capacity) {
-    Rig rig(capacity);
-    std::uint64_t before = 0;
-    for (int step = 0; step < 3; ++step) {
-      before = rig.activity().pages_created;
-      rig.free(rig.allocate(block));
-      rig.pool.trim({});
-    }
-    return rig.activity().pages_created - before;
-  };
-  EXPECT_EQ(pages_of(4 * kGiB, 80 * kGiB), 8);
-  EXPECT_EQ(pages_of(16 * kGiB, 80 * kGiB), 16);
-  EXPECT_LE(64, pages_of(16 * kGiB, 24 * kGiB));
-}
-
-TEST(emptied_steps_that_are_alike_get_large_pages_in_little_room) {
-  const auto pages_after = [](Bytes difference) {
-    Rig rig(80 * kGiB, {.budget = Quantity{5 * kGiB}});
-    for (Bytes step = 0; step < 4; ++step) {
-      const Range extra = rig.use((2 * kMiB) + ((step % 2) * difference));
-      pages_of_an_emptied_step(rig, extra);
-    }
-    return pages_of_an_emptied_step(rig);
-  };
-  EXPECT_EQ(pages_after(0), 64);
-  EXPECT_EQ(pages_after(32 * kMiB), 512);
-}
-
-TEST(a_region_that_makes_way_again_and_again_comes_back_in_large_pages) {
+/// A loop of huge blocks whose places take some steps to repeat, as in a network with few layers.
+TEST(a_loop_of_huge_blocks_waits_for_its_loans_and_does_not_grow) {
   Rig rig(80 * kGiB);
-  const Tag cache = make_tag("cache");
-  for (int count = 0; count < 8; ++count)
-    std::ignore = rig.pool.allocate({512 * kMiB, {}, Backing::paged, cache});
-  std::uint64_t created = 0;
-  for (int step = 0; step < 4; ++step) {
-    created = rig.activity().pages_created;
-    rig.pool.pause(cache, Contents::discard);
-    pages_of_an_emptied_step(rig);
-    rig.pool.resume(cache);
+  rig.device->set_lagging(false);
+  const auto replace = [&](Range& block, Bytes size) {
+    const Range old = std::exchange(block, rig.allocate(size * kMiB));
+    if (old.size > 0) rig.free(old);
+  };
+  Range state;
+  Range update;
+  Range mask;
+  for (const Bytes scale : {1, 4, 16}) {
+    for (int step = 0; step < 10; ++step) {
+      Range hidden;
+      replace(state, 110 * scale);
+      for (const Bytes size : {111, 110, 220, 440, 440, 89}) replace(hidden, size * scale);
+      replace(mask, 7 * scale);
+      replace(hidden, 89 * scale);
+      replace(update, 89 * scale);
+      rig.free(hidden);
+    }
   }
-  EXPECT_EQ(rig.activity().pages_created - created, 32 + 32);
-  rig.finish();
+  const Stats stats = rig.pool.stats();
+  EXPECT_LE(stats.held_bytes.all.peak, stats.live_bytes.all.peak / 100 * 105);
 }
 
 TEST(pages_are_smaller_under_a_small_budget_and_larger_in_a_large_pool) {
@@ -291,7 +244,8 @@ TEST(pages_are_smaller_under_a_small_budget_and_larger_in_a_large_pool) {
     return size / rig.activity().pages_created;
   };
   EXPECT_EQ(page_of(2 * kGiB, kGiB), 2 * kMiB);
-  EXPECT_EQ(page_of(80 * kGiB, kGiB), 8 * kMiB);
+  EXPECT_EQ(page_of(80 * kGiB, 512 * kMiB), 8 * kMiB);
+  EXPECT_EQ(page_of(80 * kGiB, kGiB), 16 * kMiB);
   EXPECT_EQ(page_of(80 * kGiB, 10 * kGiB), 16 * kMiB);
   EXPECT_EQ(page_of(12 * kGiB, 10 * kGiB), 8 * kMiB);
 }

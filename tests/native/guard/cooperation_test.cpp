@@ -199,5 +199,14 @@ TEST(threads_of_jobs_never_move_memory_without_a_turn_block_or_inside_one) {
   holder.fall(200 * kMiB);
 }
 
+TEST(a_job_between_two_turn_blocks_enters_the_next_only_through_its_lender) {
+  Rig rig(kGiB);
+  Scopes scopes(rig.pool);
+  Standing standing(rig.pool, scopes);
+  for (int nested = 0; nested < 2; ++nested) EXPECT(standing.enter_block_unless_between_blocks());
+  for (int nested = 0; nested < 2; ++nested) standing.leave_block();
+  EXPECT(!standing.enter_block_unless_between_blocks() && standing.is_parked());
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

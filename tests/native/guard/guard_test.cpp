@@ -212,5 +212,14 @@ TEST(threads_let_a_job_keep_headroom_that_it_needs_in_every_step_until_it_goes_q
   EXPECT(soon([&] { return job.device->free_memory() == 128 * kMiB; }));
 }
 
+TEST(headroom_that_a_plain_segment_borrowed_is_repaid_with_it) {
+  Rig rig(kGiB, {.headroom = Quantity{128 * kMiB}});
+  rig.device->set_lagging(false);
+  rig.free(rig.use(kGiB, kMain, Backing::plain));
+  rig.pool.trim({});
+  for (int step = 0; step < 3; ++step) rig.free(rig.use(64 * kMiB));
+  EXPECT_EQ(rig.activity().pages_released, 0);
+}
+
 }  // namespace
 }  // namespace torch_pool::testing

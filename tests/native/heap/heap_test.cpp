@@ -116,5 +116,19 @@ TEST(a_limited_list_has_some_blocks_of_every_size_and_enough_bytes_of_each) {
   EXPECT_EQ(heap.free_blocks(2 * kMiB, 0).back()->size, kGiB);
 }
 
+TEST(a_heap_forgets_streams_that_own_no_block) {
+  Heap heap;
+  Block& kept = heap.add_segment({kBase, kMiB}, Stream{1});
+  heap.take(kept, kMiB);
+  for (std::uintptr_t stream = 2; stream < 2000; ++stream) {
+    heap.remove_range(heap.add_segment({kBase + kMiB, kMiB}, Stream{stream}));
+    EXPECT_LE(heap.lanes().size(), 256);
+  }
+  heap.drop_unused_lanes();
+  EXPECT_EQ(heap.lanes().size(), 1);
+  EXPECT(&heap.give_back(kept) == heap.best_fit(kMiB, Stream{1}));
+  heap.check_invariants();
+}
+
 }  // namespace
 }  // namespace torch_pool::testing
