@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <filesystem>
 #include <fstream>
 #include <future>
 #include <optional>
@@ -33,7 +34,7 @@ constexpr GroupFiles kVersionOne{"/sys/fs/cgroup/memory", "/memory.limit_in_byte
 
 /// A limit on any group above this one binds too. A container may see only the top of the path.
 void apply_groups(HostMemory& memory, const std::string& root, std::string path,
-                  const GroupFiles& files) {
+                  const GroupFiles& files, Bytes uncharged) {
   for (;; path.erase(path.rfind('/'))) {
     const std::string folder = (root + files.mount).append(path);
     if (const std::optional<Bytes> limit = number_in(folder + files.limit)) {
@@ -42,7 +43,8 @@ void apply_groups(HostMemory& memory, const std::string& root, std::string path,
         const std::string key = std::string(files.stat_prefix) + cache;
         used = surplus(used, number_in(folder + "/memory.stat", key).value_or(0));
       }
-      memory = {std::min(memory.free, surplus(*limit, used)), std::min(memory.total, *limit)};
+      memory = {std::min(memory.free, surplus(*limit, used + uncharged)),
+                std::min(memory.total, *limit)};
     }
     if (!path.starts_with('/')) return;
   }
@@ -58,7 +60,7 @@ void touch_part(Range part) {
 
 }  // namespace
 
-HostMemory read_host_memory(const std::string& root) {
+HostMemory read_host_memory(const std::string& root, Bytes uncharged) {
   const auto machine = [&](const char* key) {
     const std::optional<Bytes> kibibytes = number_in(root + "/proc/meminfo", key);
     return kibibytes ? *kibibytes * kKiB : kUnlimited;
@@ -68,12 +70,23 @@ HostMemory read_host_memory(const std::string& root) {
   for (std::string line; std::getline(groups, line);) {
     const std::string path = line.substr(line.find(':', line.find(':') + 1) + 1);
     if (line.starts_with("0::")) {
-      apply_groups(memory, root, path, kVersionTwo);
+      apply_groups(memory, root, path, kVersionTwo, uncharged);
     } else if (line.substr(0, line.size() - path.size()).find("memory") != std::string::npos) {
-      apply_groups(memory, root, path, kVersionOne);
+      apply_groups(memory, root, path, kVersionOne, uncharged);
     }
   }
   return memory;
+}
+
+std::vector<int> memory_nodes() {
+  std::vector<int> nodes;
+  std::error_code missing;
+  for (const auto& entry :
+       std::filesystem::directory_iterator("/sys/devices/system/node", missing)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("node")) nodes.push_back(std::stoi(name.substr(4)));
+  }
+  return nodes;
 }
 
 void touch_pages(Range mapping) {

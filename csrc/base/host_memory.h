@@ -16,8 +16,12 @@ struct HostMemory {
   [[nodiscard]] Bytes spare() const { return surplus(free, std::max(256 * kMiB, total / 20)); }
 };
 
-/// Reads `/proc` and `/sys` under `root`. A file that is missing sets no limit.
-HostMemory read_host_memory(const std::string& root = "");
+/// Reads `/proc` and `/sys` under `root`. A file that is missing sets no limit. `uncharged` is
+/// memory that this process has, and that its control groups do not count.
+HostMemory read_host_memory(const std::string& root = "", Bytes uncharged = 0);
+
+/// The numbers of the machine's NUMA nodes.
+std::vector<int> memory_nodes();
 
 /// Faults in every page of a fresh mapping, on several threads if it is large.
 void touch_pages(Range mapping);

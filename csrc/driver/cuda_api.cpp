@@ -37,7 +37,10 @@ CudaApi load() {
 
 DriverError::Cause cause_of(CUresult result) {
   if (result == CUDA_ERROR_OUT_OF_MEMORY) return DriverError::Cause::out_of_memory;
-  if (result == CUDA_ERROR_NOT_SUPPORTED) return DriverError::Cause::unsupported;
+  // Under WSL2, "not ready" is how the calls for virtual memory fail where `cudaMalloc` works.
+  if (result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_NOT_READY) {
+    return DriverError::Cause::unsupported;
+  }
   return DriverError::Cause::other;
 }
 

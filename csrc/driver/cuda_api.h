@@ -8,6 +8,7 @@ namespace torch_pool {
 // and the symbols that fill them both follow it.
 #define TP_CUDA_CALLS(X)            \
   X(cuCtxGetCurrent)                \
+  X(cuCtxGetDevice)                 \
   X(cuCtxGetFlags)                  \
   X(cuCtxPopCurrent)                \
   X(cuCtxPushCurrent)               \
@@ -54,6 +55,7 @@ namespace torch_pool {
   X(cuPointerGetAttribute)          \
   X(cuStreamCreateWithPriority)     \
   X(cuStreamDestroy)                \
+  X(cuStreamGetCtx)                 \
   X(cuStreamGetFlags)               \
   X(cuStreamGetPriority)            \
   X(cuStreamIsCapturing)            \

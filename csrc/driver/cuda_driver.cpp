@@ -4,10 +4,12 @@
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <set>
 #include <vector>
 
+#include "base/on_exit.h"
 #include "driver/cuda_api.h"
 #include "driver/cuda_nvml.h"
 #include "driver/cuda_pinned.h"
@@ -17,6 +19,9 @@
 
 namespace torch_pool {
 namespace {
+
+/// Of all devices. The driver does not charge its host pages to the process's control group.
+std::atomic<Bytes> host_page_bytes{0};
 
 class CudaDriver final : public Driver {
  public:
@@ -60,7 +65,7 @@ class CudaDriver final : public Driver {
     return nvml_process_memory(bus.data());
   }
 
-  HostMemory host_memory() override { return read_host_memory(); }
+  HostMemory host_memory() override { return read_host_memory("", host_page_bytes); }
 
   std::uintptr_t context_handle() override { return reinterpret_cast<std::uintptr_t>(context()); }
   void push_context() override { TP_CUDA(cuCtxPushCurrent, context()); }
@@ -92,35 +97,43 @@ class CudaDriver final : public Driver {
   std::optional<PageHandle> create_page(Bytes size) override {
     bind_thread();
     const Scope scope(*this);
+    const CUmemAllocationProp properties = page_properties(proven_extras());
     CUmemGenericAllocationHandle page = 0;
-    for (Extras extras = extras_;; extras = fewer(extras)) {
-      const CUmemAllocationProp properties = page_properties(extras);
-      const CUresult result = api_.cuMemCreate(&page, size, &properties, 0);
-      if (result == CUDA_SUCCESS) {
-        extras_ = extras;
-        extras_proven_ = true;
-        return PageHandle{page};
-      }
-      if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
-      // Extras that are advertised can fail in use: RDMA under WSL2, and fabric handles on a
-      // machine that is not set up for them. So the first page tries again with fewer.
-      if (extras_proven_ || extras == Extras::none) api_.check(result, "cuMemCreate");
-    }
+    const CUresult result = api_.cuMemCreate(&page, size, &properties, 0);
+    return unless_full(PageHandle{page}, result, "cuMemCreate");
   }
 
   std::optional<PageHandle> create_host_page(Bytes size) override {
     const Scope scope(*this);
     CUmemAllocationProp properties = page_properties(Extras::none);
     properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
-    // The nearest node, which is -1 on a machine that has none, and must then be given as 0.
-    properties.location.id = std::max(0, attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID));
+    // The nearest node is -1 on a machine that has none, and must then be given as 0.
+    const int nearest = std::max(0, attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID));
     CUmemGenericAllocationHandle page = 0;
-    const CUresult result = api_.cuMemCreate(&page, size, &properties, 0);
-    return unless_full(PageHandle{page}, result, "cuMemCreate");
+    const auto create_on = [&](int node) {
+      properties.location.id = node;
+      return api_.cuMemCreate(&page, size, &properties, 0);
+    };
+    const auto has_room = [&](int node) {
+      return node != nearest && create_on(node) == CUDA_SUCCESS;
+    };
+    const CUresult result = create_on(nearest);
+    if (result != CUDA_ERROR_OUT_OF_MEMORY) {
+      api_.check(result, "cuMemCreate");
+    } else if (std::ranges::none_of(memory_nodes(), has_room)) {
+      return std::nullopt;
+    }
+    host_page_bytes += size;
+    const std::scoped_lock lock(mutex_);
+    return host_pages_.emplace(PageHandle{page}, size).first->first;
   }
 
   void release_page(PageHandle page) override {
     const Scope scope(*this);
+    std::unique_lock lock(mutex_);
+    const auto on_host = host_pages_.extract(page);
+    lock.unlock();
+    if (on_host) host_page_bytes -= on_host.mapped();
     TP_CUDA(cuMemRelease, handle(page));
   }
 
@@ -225,17 +238,19 @@ class CudaDriver final : public Driver {
   }
 
   EventHandle record_event(Stream stream) override {
-    const Scope scope(*this);
     const auto event = from_pointer<EventHandle>(take_event());
+    const Scope scope(*this, stream);
     const CUresult result = api_.cuEventRecord(handle(event), handle(stream));
     if (result != CUDA_SUCCESS) drop_event(event);
+    if (result == CUDA_ERROR_INVALID_HANDLE) return record_in_other_context(stream);
     api_.check(result, "cuEventRecord");
     return event;
   }
 
   void drop_event(EventHandle event) noexcept override {
     const std::scoped_lock lock(mutex_);
-    spare_events_.push_back(handle(event));
+    other_contexts_events_.erase(event) > 0 ? static_cast<void>(api_.cuEventDestroy(handle(event)))
+                                            : spare_events_.push_back(handle(event));
   }
 
   bool has_passed(EventHandle event) override {
@@ -244,7 +259,7 @@ class CudaDriver final : public Driver {
   }
 
   void stream_wait(Stream stream, EventHandle event) override {
-    const Scope scope(*this);
+    const Scope scope(*this, stream);
     TP_CUDA(cuStreamWaitEvent, handle(stream), handle(event), 0);
   }
 
@@ -253,18 +268,13 @@ class CudaDriver final : public Driver {
     TP_CUDA(cuEventSynchronize, handle(event));
   }
 
-  // `cuCtxSynchronize` would destroy any capture under way. Freeing memory waits for the same work,
-  // and leaves captures alone.
   void synchronize() override {
-    const Scope scope(*this);
-    CUdeviceptr on_device = 0;
-    if (api_.cuMemAlloc(&on_device, 1) == CUDA_SUCCESS) {
-      TP_CUDA(cuMemFree, on_device);
-      return;
-    }
-    void* on_host = nullptr;
-    TP_CUDA(cuMemHostAlloc, &on_host, 1, 0);
-    TP_CUDA(cuMemFreeHost, on_host);
+    if (const Stream callers = null_stream(); callers != Stream{}) synchronize_context_of(callers);
+    synchronize_context_of(Stream{});
+  }
+
+  Stream null_stream() override {
+    return other_context() != nullptr ? from_pointer<Stream>(CU_STREAM_LEGACY) : Stream{};
   }
 
   std::vector<Stream> lasting_streams() override {
@@ -290,7 +300,7 @@ class CudaDriver final : public Driver {
   }
 
   StreamOptions options_of(Stream stream) override {
-    const Scope scope(*this);
+    const Scope scope(*this, stream);
     int priority = 0;
     unsigned flags = 0;
     TP_CUDA(cuStreamGetPriority, handle(stream), &priority);
@@ -306,7 +316,7 @@ class CudaDriver final : public Driver {
   }
 
   bool is_idle(Stream stream) override {
-    const Scope scope(*this);
+    const Scope scope(*this, stream);
     return is_ready(api_.cuStreamQuery(handle(stream)), "cuStreamQuery");
   }
 
@@ -317,7 +327,7 @@ class CudaDriver final : public Driver {
         api_.cuStreamIsCapturing(handle(stream), &status) == CUDA_SUCCESS) {
       return status != CU_STREAM_CAPTURE_STATUS_NONE;
     }
-    const Scope scope(*this);
+    const Scope scope(*this, stream);
     const CUresult result = api_.cuStreamIsCapturing(handle(stream), &status);
     // The default stream's answer while a blocking stream captures.
     if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
@@ -326,12 +336,12 @@ class CudaDriver final : public Driver {
   }
 
   void fill(Stream stream, Range range, std::uint8_t value) override {
-    const Scope scope(*this);
+    const Scope scope(*this, stream);
     TP_CUDA(cuMemsetD8Async, raw(range.start), value, range.size, handle(stream));
   }
 
   void copy(Stream stream, Address to, Range from) override {
-    const Scope scope(*this);
+    const Scope scope(*this, stream);
     TP_CUDA(cuMemcpyAsync, raw(to), raw(from.start), from.size, handle(stream));
   }
 
@@ -341,11 +351,15 @@ class CudaDriver final : public Driver {
 
   static constexpr auto kDescriptorType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
-  /// Makes the context current, and allows calls that a global-mode capture would forbid.
+  /// Makes the context current, and allows calls that a global-mode capture would forbid. For a
+  /// stream whose handle depends on the context, it keeps the caller's. See Note [Other contexts].
   class Scope {
    public:
-    explicit Scope(CudaDriver& driver) : api_(driver.api_) {
-      CUcontext wanted = driver.context();
+    explicit Scope(CudaDriver& driver, Stream stream = {}) : api_(driver.api_) {
+      const bool depends =
+          handle(stream) == CU_STREAM_LEGACY || handle(stream) == CU_STREAM_PER_THREAD;
+      CUcontext other = depends ? driver.other_context() : nullptr;
+      CUcontext wanted = other != nullptr ? other : driver.context();
       CUcontext current = nullptr;
       TP_CUDA(cuCtxGetCurrent, &current);
       if (current != wanted) TP_CUDA(cuCtxPushCurrent, wanted);
@@ -380,6 +394,18 @@ class CudaDriver final : public Driver {
     TP_CUDA(cuDevicePrimaryCtxRetain, &retained, device_);
     context_.store(retained, std::memory_order_release);
     return retained;
+  }
+
+  /// The calling thread's context, if that is on this device and is not the primary one.
+  CUcontext other_context() {
+    CUcontext current = nullptr;
+    api_.cuCtxGetCurrent(&current);
+    if (current == context_.load(std::memory_order_relaxed) || current == nullptr) [[likely]] {
+      return nullptr;
+    }
+    CUdevice device = 0;
+    const bool is_here = api_.cuCtxGetDevice(&device) == CUDA_SUCCESS && device == device_;
+    return is_here && current != context() ? current : nullptr;
   }
 
   /// `cudaMalloc` leaves a context current on a thread that had none, and libraries rely on it.
@@ -467,8 +493,73 @@ class CudaDriver final : public Driver {
       event = spare_events_.back();
       spare_events_.pop_back();
     }
-    if (event == nullptr) TP_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+    if (event != nullptr) return event;
+    const Scope scope(*this);
+    TP_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
     return event;
+  }
+
+  /// A context that is neither the primary one nor a green one takes only events of its own.
+  EventHandle record_in_other_context(Stream stream) {
+    CUcontext other = nullptr;
+    CUevent event = nullptr;
+    TP_CUDA(cuStreamGetCtx, handle(stream), &other);
+    TP_CUDA(cuCtxPushCurrent, other);
+    CUresult result = api_.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING);
+    if (result == CUDA_SUCCESS) result = api_.cuEventRecord(event, handle(stream));
+    if (result != CUDA_SUCCESS && event != nullptr) api_.cuEventDestroy(event);
+    api_.cuCtxPopCurrent(&other);
+    api_.check(result, "cuEventRecord");
+    const std::scoped_lock lock(mutex_);
+    return *other_contexts_events_.insert(from_pointer<EventHandle>(event)).first;
+  }
+
+  // `cuCtxSynchronize` would destroy any capture under way. Freeing memory waits for the same work,
+  // and leaves captures alone.
+  void synchronize_context_of(Stream stream) {
+    const Scope scope(*this, stream);
+    CUdeviceptr on_device = 0;
+    if (api_.cuMemAlloc(&on_device, 1) == CUDA_SUCCESS) {
+      TP_CUDA(cuMemFree, on_device);
+      return;
+    }
+    void* on_host = nullptr;
+    TP_CUDA(cuMemHostAlloc, &on_host, 1, 0);
+    TP_CUDA(cuMemFreeHost, on_host);
+  }
+
+  /// Extras that are advertised can fail in use, and not only when the page is created: RDMA under
+  /// WSL2, and fabric handles on a machine that is not set up for them. So a first page is taken
+  /// through every step, with fewer extras each time.
+  Extras proven_extras() {
+    while (!extras_proven_) {
+      Extras extras = extras_;
+      const CUresult result = try_page(page_properties(extras));
+      if (result == CUDA_ERROR_OUT_OF_MEMORY) break;
+      if (result == CUDA_SUCCESS || extras == Extras::none) {
+        extras_proven_ = true;
+      } else {
+        extras_.compare_exchange_strong(extras, fewer(extras));
+      }
+    }
+    return extras_;
+  }
+
+  [[nodiscard]] CUresult try_page(const CUmemAllocationProp& properties) const {
+    const Bytes size = traits_.granularity;
+    const CUmemAccessDesc grant{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUmemGenericAllocationHandle page = 0;
+    CUdeviceptr start = 0;
+    CUresult result = api_.cuMemCreate(&page, size, &properties, 0);
+    if (result != CUDA_SUCCESS) return result;
+    const OnExit release([&] { api_.cuMemRelease(page); });
+    result = api_.cuMemAddressReserve(&start, size, size, 0, 0);
+    if (result != CUDA_SUCCESS) return result;
+    const OnExit free_addresses([&] { api_.cuMemAddressFree(start, size); });
+    result = api_.cuMemMap(start, size, 0, page, 0);
+    if (result != CUDA_SUCCESS) return result;
+    const OnExit unmap([&] { api_.cuMemUnmap(start, size); });
+    return api_.cuMemSetAccess(start, size, &grant, 1);
   }
 
   const CudaApi& api_ = CudaApi::get();
@@ -485,6 +576,8 @@ class CudaDriver final : public Driver {
   std::mutex mutex_;  ///< For the members below.
   std::set<Stream> lasting_{Stream{}};
   std::vector<CUevent> spare_events_;
+  std::set<EventHandle> other_contexts_events_;
+  std::map<PageHandle, Bytes> host_pages_;
 };
 
 }  // namespace

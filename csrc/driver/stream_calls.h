@@ -17,12 +17,20 @@ struct StreamOptions {
 };
 
 /// Streams, events and queued work. No call here harms a graph capture on another stream.
+///
+/// Note [Other contexts]. A thread may make a green context current, or one of its own. The null
+/// handle then names that context's default stream, which is not ordered with the primary one's.
+/// `Stream{}` always means the primary one's. The other gets CUDA's handle for "the current
+/// context's default stream", and is external like any stream that its owner may destroy.
 class StreamCalls : public virtual Device {
  public:
   /// The *lasting* streams, whose handles stay valid: the default one, PyTorch's, and those from
   /// `create_stream`. Any other stream is *external*, and its owner may destroy it at any time.
   [[nodiscard]] virtual std::vector<Stream> lasting_streams() = 0;
   [[nodiscard]] virtual bool is_lasting(Stream stream) = 0;
+
+  /// The stream that the null handle names on the calling thread.
+  [[nodiscard]] virtual Stream null_stream() = 0;
 
   [[nodiscard]] virtual Stream create_stream(StreamOptions options = {}) = 0;
   /// What the driver made of the options: it clamps priorities to the device's range.

@@ -3,7 +3,7 @@
 #include "base/process.h"
 #include "driver/cuda_driver.h"
 #include "python/bindings.h"
-#include "torch/allocator.h"
+#include "torch/late_allocator.h"
 #include "torch/pinned.h"
 #include "trace/replay.h"
 
@@ -21,10 +21,10 @@ std::shared_ptr<caching::CUDAAllocator> allocator() {
 void bind_installing(py::module_& module) {
   module.def("allocator", &allocator);
   module.def("stock_is_in_use", [] { return caching::get()->initialized(); });
-  module.def("take_over", [] { Allocator::get().take_over(); }, ReleaseGil());
+  module.def("take_over", &LateAllocator::take_over, ReleaseGil());
   module.def("finish_install", [] { Allocator::get().finish_install(); });
   module.def("adopt_storage", [](std::uintptr_t storage) {
-    if (storage != 0) Allocator::get().adopt(*to_pointer<c10::StorageImpl*>(Address{storage}));
+    if (storage != 0) LateAllocator::adopt(*to_pointer<c10::StorageImpl*>(Address{storage}));
   });
 }
 
@@ -89,7 +89,7 @@ void bind_cuda(py::module_& module) {
   });
   module.def("guard", [](int device) { return Allocator::get().devices().guard(device); });
   module.def("current_stream", [](c10::DeviceIndex device) {
-    return in_forked_child() ? 0 : raw(stream_if_started(device));
+    return in_forked_child() ? 0 : raw(Allocator::get().devices().stream_if_started(device));
   });
   module.def("shut_down", &shut_down, ReleaseGil());
   module.def("is_started", [] { return Allocator::get().initialized(); });

@@ -69,9 +69,11 @@ void bind_state(GuardClass& type) {
           [](Guard& guard) {
             Driver& driver = guard.pool().driver();
             // Work on the default stream follows and precedes that of every blocking stream.
-            if (!driver.is_capturing(Stream{})) driver.drop_event(driver.record_event(Stream{}));
+            std::ignore = record_unless_capturing(driver, driver.null_stream());
           },
           ReleaseGil())
+      .def("null_stream",
+           [](Guard& g) { return in_forked_child() ? 0 : raw(g.pool().driver().null_stream()); })
       .def("stats",
            [](Guard& g) { return to_python(without_gil([&] { return settled(g).survey(); })); })
       .def(

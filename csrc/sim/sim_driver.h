@@ -106,6 +106,7 @@ class SimDriver final : public Driver {
   void synchronize() override;
   std::vector<Stream> lasting_streams() override;
   bool is_lasting(Stream stream) override;
+  Stream null_stream() override { return Stream{}; }
   Stream create_stream(StreamOptions options = {}) override;
   StreamOptions options_of(Stream stream) override;
   void destroy_stream(Stream stream) override;

@@ -7,17 +7,12 @@
 #include "arena/thread_state.h"
 #include "base/process.h"
 #include "torch/callers.h"
+#include "torch/pinned.h"
 
 namespace torch_pool {
 namespace {
 
 void delete_pointer(void* pointer) { Allocator::get().raw_delete(pointer); }
-
-/// The default stream's handle is null. Asking PyTorch for that would take a twentieth of a hit.
-cudaStream_t current_handle(c10::DeviceIndex device) {
-  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
-  return stream.id() == 0 ? nullptr : stream.stream();
-}
 
 enum class Change : std::int8_t { freed = -1, allocated = 1 };
 
@@ -40,12 +35,25 @@ void tell_profiler(const Receipt& receipt, Change change, c10::DeviceIndex devic
 
 }  // namespace
 
-Allocator::Allocator()
-    : CUDAPluggableAllocator(nullptr, nullptr), devices_([this] { return release_inherited(); }) {}
+Allocator::Allocator() : CUDAPluggableAllocator(nullptr, nullptr) {}
 
 Allocator& Allocator::get() {
   static auto* const instance = new Allocator;
   return *instance;
+}
+
+void Allocator::note_stock() {
+  // PyTorch checks a `backend:` option against whichever allocator is in place when it first reads
+  // its options, so that has to happen before the swap.
+  std::ignore = allocator_options();
+  if (caching::get()->name() == "native") stock_ = caching::get();
+}
+
+void Allocator::finish_install() {
+  // `torch.accelerator` looks in a second registry, where later releases put theirs at priority 1.
+  c10::SetAllocator(c10::kCUDA, caching::get(), 2);
+  install_pinned_allocator();
+  libraries_.start();
 }
 
 void Allocator::configure(const Configurator::Change& change) {
@@ -59,52 +67,52 @@ void Allocator::configure(const Configurator::Change& change) {
 
 void Allocator::init(int /*device_count*/) { devices_.open(); }
 
-inline void* Allocator::allocate_on(Device device, cudaStream_t stream, size_t size) {
-  if (size == 0) return nullptr;
+Request Allocator::request_for(Stream stream, size_t size) const {
+  return {size, {stream}, this_thread.backing, this_thread.region, libraries_.plain_for()};
+}
+
+void* Allocator::serve(Device device, Stream stream, size_t size) {
   void* pointer = nullptr;
-  if (Predecessor* before = predecessor()) [[unlikely]] {
-    before->catch_up();
-    if (void* routed = before->allocate_if_routed(device, stream, size)) return routed;
-  }
   if (uncached_.is_on()) [[unlikely]] {
     pointer = uncached_.allocate(size);
   } else {
     const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::STATE);
-    ThreadState& thread = this_thread;
-    thread.last_device = static_cast<unsigned char>(device);
+    this_thread.last_device = static_cast<unsigned char>(device);
     Pool& pool = devices_.pool(device);
-    Request request{size,
-                    {from_pointer<Stream>(stream), origin.get()},
-                    thread.backing,
-                    thread.region,
-                    libraries_.plain_for()};
-    if (thread.region != nullptr || pool.routes_into_region()) [[unlikely]] {
+    Request request = request_for(stream, size);
+    request.caller.origin = origin.get();
+    if (request.region != nullptr || pool.routes_into_region()) [[unlikely]] {
       request.process_wide = is_process_wide(size);
     }
-    try {
-      const Receipt receipt = pool.allocate(request);
-      pointer = to_pointer(receipt.block.start);
-      tell_profiler(receipt, Change::allocated, device);
-    } catch (const OutOfMemory& error) {
-      raise(error);
-    }
+    const Receipt receipt = pool.allocate(request);
+    pointer = to_pointer(receipt.block.start);
+    tell_profiler(receipt, Change::allocated, device);
   }
   tell_sanitizer(pointer, Change::allocated);
   return pointer;
 }
 
+inline void* Allocator::allocate_on(Device device, Stream stream, size_t size) {
+  try {
+    return size > 0 ? serve(device, stream, size) : nullptr;
+  } catch (const OutOfMemory& error) {
+    raise(error);
+  }
+}
+
 c10::DataPtr Allocator::allocate(size_t size) {
   const Device device = devices_.current();
-  return own(allocate_on(device, current_handle(device), size), device);
+  return own(allocate_on(device, devices_.current_stream(device), size), device);
 }
 
 void* Allocator::raw_alloc(size_t size) {
   const Device device = devices_.current();
-  return allocate_on(device, current_handle(device), size);
+  return allocate_on(device, devices_.current_stream(device), size);
 }
 
 void* Allocator::raw_alloc_with_stream(size_t size, cudaStream_t stream) {
-  return allocate_on(devices_.current(), stream, size);
+  const Device device = devices_.current();
+  return allocate_on(device, devices_.stream_named(device, stream), size);
 }
 
 c10::DataPtr Allocator::own(void* pointer, Device device) {
@@ -114,7 +122,12 @@ c10::DataPtr Allocator::own(void* pointer, Device device) {
 c10::DeleterFnPtr Allocator::raw_deleter() const { return delete_pointer; }
 
 void Allocator::raw_delete(void* pointer) {
-  if (pointer == nullptr || in_forked_child()) return;
+  TORCH_CHECK(try_delete(pointer), "invalid device pointer: ", pointer,
+              " was freed already, or does not come from torch_pool");
+}
+
+bool Allocator::try_delete(void* pointer) {
+  if (pointer == nullptr || in_forked_child()) return true;
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::ALL);
   const auto pools = devices_.pools();
   std::size_t device = pools.size() > 1 ? this_thread.last_device : 0;
@@ -123,53 +136,48 @@ void Allocator::raw_delete(void* pointer) {
     if (const auto receipt = pools[device]->free(from_pointer<Address>(pointer), origin.get())) {
       tell_sanitizer(pointer, Change::freed);
       tell_profiler(*receipt, Change::freed, static_cast<Device>(device));
-      return;
+      return true;
     }
   }
-  if (uncached_.free(pointer)) {
-    tell_sanitizer(pointer, Change::freed);
-    return;
-  }
-  TORCH_CHECK(predecessor() != nullptr, "invalid device pointer: ", pointer,
-              " was freed already, or does not come from torch_pool");
-  stock_->raw_delete(pointer);
+  if (!uncached_.free(pointer)) return false;
+  tell_sanitizer(pointer, Change::freed);
+  return true;
 }
 
 void Allocator::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) {
   if (pointer.get() == nullptr || !pointer.device().is_cuda()) return;
-  const auto address = from_pointer<Address>(pointer.get_context());
-  Driver& user = devices_.pool(stream.device_index()).driver();
-  // Someone else's pointer may still be a view of the pool's memory, as from `DevicePtr`.
-  if (pointer.get_deleter() != delete_pointer) {
-    if (predecessor() != nullptr) stock_->recordStream(pointer, stream);
-    for (const auto& pool : devices_.pools()) {
-      pool->record_stream_within(from_pointer<Address>(pointer.get()), user,
-                                 from_pointer<Stream>(stream.stream()));
-    }
+  if (pointer.get_deleter() == delete_pointer) {
+    try_record_stream(pointer, stream);
     return;
   }
-  const auto record_in = [&](Pool& pool) {
-    return pool.record_stream(address, user, from_pointer<Stream>(stream.stream()));
-  };
-  if (record_in(devices_.pool(pointer.device().index()))) return;
-  // Some callers relabel a pointer with another device.
-  if (std::ranges::any_of(devices_.pools(), [&](Pool* pool) { return record_in(*pool); })) return;
-  if (predecessor() != nullptr && !uncached_.has(pointer.get_context())) {
-    predecessor()->record_stream(pointer, stream);
+  // Someone else's pointer may still be a view of the pool's memory, as from `DevicePtr`.
+  const Use use = devices_.use_of(stream);
+  for (const auto& pool : devices_.pools()) {
+    pool->record_stream_within(from_pointer<Address>(pointer.get()), *use.driver, use.stream);
   }
+}
+
+bool Allocator::try_record_stream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) {
+  const Use use = devices_.use_of(stream);
+  const auto record_in = [&](Pool* pool) {
+    return pool->record_stream(from_pointer<Address>(pointer.get_context()), *use.driver,
+                               use.stream);
+  };
+  // Some callers relabel a pointer with another device.
+  return record_in(&devices_.pool(pointer.device().index())) ||
+         std::ranges::any_of(devices_.pools(), record_in) || uncached_.has(pointer.get_context());
 }
 
 void Allocator::emptyCache(c10::MempoolId_t id) {
   if (in_forked_child()) return;
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::ALL);
   for (const auto& pool : devices_.pools()) {
-    const Stream stream = stream_if_started(device_of(*pool));
+    const Stream stream = devices_.stream_if_started(device_of(*pool));
     devices_.guard(device_of(*pool))->in_flight().collect_all();
     const auto trim = [&] { pool->trim({stream, origin.get()}, id); };
     // One pool is emptied by its `MemPool`'s destructor, where an exception would abort.
     id == kMainPool ? trim() : static_cast<void>(pool->driver().attempt(trim));
   }
-  if (predecessor() != nullptr) predecessor()->empty_cache(id);
 }
 
 double Allocator::getMemoryFraction(Device device) {
@@ -184,11 +192,12 @@ void Allocator::setMemoryFraction(double fraction, Device device) {
               ". Please set within [0, 1].");
   devices_.guard(device)->configure(
       [&](Settings& settings) { settings.budget = budget_of(fraction); },
-      stream_if_started(device));
+      devices_.stream_if_started(device));
 }
 
 void Allocator::cacheInfo(Device device, size_t* largest) {
-  *largest = std::max(*largest, devices_.pool(device).largest_request(current_stream(device)));
+  *largest =
+      std::max(*largest, devices_.pool(device).largest_request(devices_.current_stream(device)));
 }
 
 void Allocator::attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) {
@@ -231,13 +240,9 @@ void Allocator::attachOomRejectionObserver(caching::OomRejectionObserver observe
 c10::DataPtr Allocator::allocateWithAddress(size_t size, void* address) {
   const Device device = devices_.current();
   if (size == 0) return own(nullptr, device);
-  if (predecessor() != nullptr &&
-      predecessor()->pools().routes_to_stock(device, current_handle(device))) {
-    return own(stock_->allocateWithAddress(size, address).release_context(), device);
-  }
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::STATE);
   const Request request{
-      size, {current_stream(device), origin.get()}, Backing::paged, this_thread.region};
+      size, {devices_.current_stream(device), origin.get()}, Backing::paged, this_thread.region};
   tell_profiler(devices_.pool(device).allocate_at(from_pointer<Address>(address), request),
                 Change::allocated, device);
   tell_sanitizer(address, Change::allocated);

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <c10/core/StorageImpl.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include "share/imports.h"
 #include "share/share_server.h"
 #include "torch/devices.h"
 #include "torch/libraries.h"
-#include "torch/predecessor.h"
 #include "torch/recorder.h"
 #include "torch/release.h"
 #include "torch/uncached.h"
@@ -28,18 +26,23 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   /// Changes the settings of every device.
   void configure(const Configurator::Change& change);
 
-  // Installing: allocator_install.cpp
   /// Call first, while PyTorch's allocator is still in place.
   void note_stock();
-  /// The swap for an allocator that is in use, which PyTorch's own function refuses.
-  void take_over();
+  /// Call last, once PyTorch calls this allocator, or one that wraps it.
   void finish_install();
-  /// Has an old storage resized and freed through this allocator. It ignores any other.
-  void adopt(c10::StorageImpl& storage);
-  /// Null unless `take_over` made the swap.
-  [[nodiscard]] Predecessor* predecessor() const {
-    return predecessor_.load(std::memory_order_acquire);
-  }
+
+  // The steps of the calls below, for `LateAllocator`, which shares the work with another
+  // allocator.
+
+  [[nodiscard]] bool is_caching() const { return !uncached_.is_on(); }
+  /// What the calling thread asks of a pool for a new tensor.
+  [[nodiscard]] Request request_for(Stream stream, size_t size) const;
+  /// Throws the pool's `OutOfMemory`, which `raise` turns into PyTorch's error.
+  [[nodiscard]] void* serve(Device device, Stream stream, size_t size);
+  [[noreturn]] void raise(const OutOfMemory& error);
+  /// These two return false if this allocator did not make the pointer.
+  [[nodiscard]] bool try_delete(void* pointer);
+  bool try_record_stream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream);
 
   // Tensors: allocator.cpp
   void init(int device_count) override;
@@ -121,12 +124,9 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
  private:
   Allocator();
 
-  [[nodiscard]] void* allocate_on(Device device, cudaStream_t stream, size_t size);
-  [[noreturn]] void raise(const OutOfMemory& error);
+  [[nodiscard]] void* allocate_on(Device device, Stream stream, size_t size);
   [[nodiscard]] static c10::DataPtr own(void* pointer, Device device);
   [[nodiscard]] std::string socket_path();
-  [[nodiscard]] bool release_inherited();
-  [[nodiscard]] bool is_inherited(Device device, c10::MempoolId_t id) const;
 
   Devices devices_;
   Libraries libraries_;
@@ -134,8 +134,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   Uncached uncached_;
   Imports imports_;
   caching::CUDAAllocator* stock_ = nullptr;  ///< In use or not. Null if another one was in place.
-  std::atomic<Predecessor*> predecessor_{nullptr};
-  std::mutex mutex_;  ///< For the members below.
+  std::mutex mutex_;                         ///< For the members below.
   std::unique_ptr<ShareServer> server_;
   std::vector<caching::OutOfMemoryObserver> observers_;
   std::vector<caching::OutOfMemoryObserver> rejection_observers_;

@@ -6,19 +6,14 @@
 namespace torch_pool {
 
 c10::CachingDeviceAllocator::DeviceStats Allocator::getDeviceStats(Device device) {
-  return predecessor() != nullptr ? predecessor()->stats(device)
-                                  : to_torch(devices_.pool(device).stats());
+  return to_torch(devices_.pool(device).stats());
 }
 
 void Allocator::resetAccumulatedStats(Device device) {
   devices_.pool(device).observation().reset_totals();
-  if (predecessor() != nullptr) stock_->resetAccumulatedStats(device);
 }
 
-void Allocator::resetPeakStats(Device device) {
-  devices_.pool(device).observation().reset_peaks();
-  if (predecessor() != nullptr) predecessor()->reset_peaks(device);
-}
+void Allocator::resetPeakStats(Device device) { devices_.pool(device).observation().reset_peaks(); }
 
 void* Allocator::getBaseAllocation(void* pointer, size_t* size) {
   for (const auto& pool : devices_.pools()) {
@@ -27,9 +22,7 @@ void* Allocator::getBaseAllocation(void* pointer, size_t* size) {
       return to_pointer(segment->start);
     }
   }
-  TORCH_CHECK(predecessor() != nullptr, "invalid device pointer: ", pointer,
-              " is not live in torch_pool");
-  return stock_->getBaseAllocation(pointer, size);
+  TORCH_CHECK(false, "invalid device pointer: ", pointer, " is not live in torch_pool");
 }
 
 std::vector<caching::StreamSegmentSize> Allocator::getExpandableSegmentSizes(Device device) {
@@ -61,7 +54,6 @@ caching::SnapshotInfo Allocator::snapshot(c10::MempoolId_t id, bool include_trac
     trace.reserve(own.history.size());
     for (const Record& record : own.history) trace.push_back(to_torch(record, device_of(*pool)));
   }
-  if (predecessor() != nullptr) predecessor()->add_to(info, id, include_traces);
   if (include_traces) info.external_annotations = recorder_.annotations();
   info.config_metadata = allocator_options();
   info.config_metadata.last_allocator_settings = libraries_.options_as_given();
@@ -75,8 +67,6 @@ void Allocator::recordHistory(bool enabled, caching::CreateContextFn gather, siz
   const HistoryOptions options =
       recorder_.configure(enabled, gather, capacity, when, skipped, clear);
   for (const auto& pool : devices_.pools()) pool->observation().configure_history(options, clear);
-  if (predecessor() != nullptr)
-    stock_->recordHistory(enabled, gather, capacity, when, clear, skipped);
 }
 
 void Allocator::attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) {
@@ -86,7 +76,6 @@ void Allocator::attachAllocatorTraceTracker(caching::AllocatorTraceTracker track
       tracker(to_torch(record, device));
     });
   }
-  if (predecessor() != nullptr) stock_->attachAllocatorTraceTracker(tracker);
 }
 
 void Allocator::recordAnnotation(const std::vector<std::pair<std::string, std::string>>& fields) {
@@ -114,7 +103,7 @@ std::shared_ptr<c10::GatheredContext> Allocator::getContextForPointer(const void
       return std::static_pointer_cast<c10::GatheredContext>(stack);
     }
   }
-  return predecessor() != nullptr ? stock_->getContextForPointer(pointer) : nullptr;
+  return nullptr;
 }
 #endif
 
@@ -126,9 +115,7 @@ void Allocator::annotateMemory(const void* pointer, const std::string& metadata)
   for (const auto& pool : devices_.pools()) {
     if (pool->observation().annotate(from_pointer<Address>(pointer), origin)) return;
   }
-  TORCH_CHECK(predecessor() != nullptr, "invalid device pointer: ", pointer,
-              " is not the start of a live allocation");
-  stock_->annotateMemory(pointer, metadata);
+  TORCH_CHECK(false, "invalid device pointer: ", pointer, " is not the start of a live allocation");
 }
 #endif
 

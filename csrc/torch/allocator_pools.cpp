@@ -7,11 +7,6 @@
 namespace torch_pool {
 namespace {
 
-struct SavedState final : caching::AllocatorState {
-  explicit SavedState(Checkpoint checkpoint) : checkpoint(std::move(checkpoint)) {}
-  Checkpoint checkpoint;
-};
-
 std::shared_ptr<SegmentSource> source_for(const std::shared_ptr<caching::CUDAAllocator>& user) {
   if (!user) return nullptr;
   auto source = std::make_shared<SegmentSource>();
@@ -28,60 +23,44 @@ std::shared_ptr<SegmentSource> source_for(const std::shared_ptr<caching::CUDAAll
 
 }  // namespace
 
-bool Allocator::is_inherited(Device device, c10::MempoolId_t id) const {
-  return predecessor() != nullptr && predecessor()->pools().has(device, id);
-}
-
 void Allocator::createOrIncrefPool(Device device, c10::MempoolId_t id,
                                    std::shared_ptr<caching::CUDAAllocator> allocator) {
-  is_inherited(device, id)
-      ? stock_->createOrIncrefPool(device, id, std::move(allocator))
-      : devices_.pool(device).private_pools().retain(id, source_for(allocator));
+  devices_.pool(device).private_pools().retain(id, source_for(allocator));
 }
 
 void Allocator::releasePool(Device device, c10::MempoolId_t id) {
   if (in_forked_child()) return;
-  is_inherited(device, id) ? stock_->releasePool(device, id)
-                           : devices_.pool(device).private_pools().release(id);
+  devices_.pool(device).private_pools().release(id);
 }
 
 // A `MemPool`'s destructor insists that it is the last user.
 int Allocator::getPoolUseCount(Device device, c10::MempoolId_t id) {
   if (in_forked_child()) return 1;
-  return is_inherited(device, id) ? stock_->getPoolUseCount(device, id)
-                                  : devices_.pool(device).private_pools().references(id);
+  return devices_.pool(device).private_pools().references(id);
 }
 
 void Allocator::setUseOnOOM(Device device, c10::MempoolId_t id, bool use_on_oom) {
   if (in_forked_child()) return;
-  is_inherited(device, id) ? stock_->setUseOnOOM(device, id, use_on_oom)
-                           : devices_.pool(device).private_pools().set_lends_on_oom(id, use_on_oom);
+  devices_.pool(device).private_pools().set_lends_on_oom(id, use_on_oom);
 }
 
 void Allocator::setNoSplit(Device device, c10::MempoolId_t id) {
-  is_inherited(device, id) ? stock_->setNoSplit(device, id)
-                           : devices_.pool(device).private_pools().set_whole_segments(id);
+  devices_.pool(device).private_pools().set_whole_segments(id);
 }
 
 void Allocator::beginAllocateToPool(Device device, c10::MempoolId_t id,
                                     std::function<bool(cudaStream_t)> filter) {
-  is_inherited(device, id)
-      ? stock_->beginAllocateToPool(device, id, filter)
-      : devices_.pool(device).private_pools().begin_route(
-            id, on_streams(filter), current_stream(device), this_thread.region);
-  if (predecessor() != nullptr) predecessor()->pools().note_begin(device, id, filter);
+  devices_.pool(device).private_pools().begin_route(
+      id, on_streams(filter), devices_.current_stream(device), this_thread.region);
 }
 
 void Allocator::endAllocateToPool(Device device, c10::MempoolId_t id) {
   if (in_forked_child()) return;
-  is_inherited(device, id) ? stock_->endAllocateToPool(device, id)
-                           : devices_.pool(device).end_route(id, stream_if_started(device));
-  if (predecessor() != nullptr) predecessor()->pools().note_end(device, id);
+  devices_.pool(device).end_route(id, devices_.stream_if_started(device));
 }
 
 bool Allocator::checkPoolLiveAllocations(Device device, c10::MempoolId_t id,
                                          const std::unordered_set<void*>& expected) {
-  if (is_inherited(device, id)) return stock_->checkPoolLiveAllocations(device, id, expected);
   const std::vector<Address> live = devices_.pool(device).private_pools().live_addresses(id);
   return live.size() == expected.size() && std::ranges::all_of(live, [&](Address address) {
            return expected.contains(to_pointer(address));
@@ -90,23 +69,17 @@ bool Allocator::checkPoolLiveAllocations(Device device, c10::MempoolId_t id,
 
 std::shared_ptr<caching::AllocatorState> Allocator::getCheckpointState(Device device,
                                                                        c10::MempoolId_t id) {
-  if (is_inherited(device, id)) return stock_->getCheckpointState(device, id);
   return std::make_shared<SavedState>(
-      devices_.pool(device).private_pools().checkpoint(id, {current_stream(device)}));
+      devices_.pool(device).private_pools().checkpoint(id, {devices_.current_stream(device)}));
 }
 
 caching::CheckpointDelta Allocator::setCheckpointPoolState(
     Device device, std::shared_ptr<caching::AllocatorState> state) {
   const auto saved = std::dynamic_pointer_cast<SavedState>(state);
-  if (!saved && predecessor() != nullptr) {
-    caching::CheckpointDelta delta = stock_->setCheckpointPoolState(device, std::move(state));
-    for (c10::DataPtr& made : delta.dataptrs_allocd) made = own(made.release_context(), device);
-    return delta;
-  }
   TORCH_CHECK(saved, "this checkpoint was not made by torch_pool");
   const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::STATE);
   const Restored restored = devices_.pool(device).private_pools().restore(
-      saved->checkpoint, {current_stream(device), origin.get()});
+      saved->checkpoint, {devices_.current_stream(device), origin.get()});
   caching::CheckpointDelta delta;
   for (const Address address : restored.freed) delta.ptrs_freed.push_back(to_pointer(address));
   for (const Address address : restored.allocated) {
@@ -117,14 +90,12 @@ caching::CheckpointDelta Allocator::setCheckpointPoolState(
 
 #if TP_TORCH_AT_LEAST(13)
 void Allocator::markCaptureBegin(Device device) {
-  if (predecessor() != nullptr) stock_->markCaptureBegin(device);
-  devices_.pool(device).private_pools().note_capture(current_stream(device));
+  devices_.pool(device).private_pools().note_capture(devices_.current_stream(device));
 }
 
 void Allocator::markCaptureEnd(Device device) {
   if (in_forked_child()) return;
-  if (predecessor() != nullptr) stock_->markCaptureEnd(device);
-  devices_.pool(device).private_pools().note_capture(current_stream(device));
+  devices_.pool(device).private_pools().note_capture(devices_.current_stream(device));
 }
 #endif
 

@@ -19,7 +19,6 @@ void Allocator::enablePeerAccess(Device device, Device owner) {
     C10_CUDA_CHECK(result);
   }
   devices_.pool(owner).grant_to(devices_.pool(device));
-  if (predecessor() != nullptr) stock_->enablePeerAccess(device, owner);
 }
 
 cudaError_t Allocator::memcpyAsync(void* to, int to_device, const void* from, int from_device,
@@ -38,9 +37,8 @@ caching::ShareableHandle Allocator::shareIpcHandle(void* pointer) {
               handle_for(*pool, *share, [this] { return socket_path(); }).encode()};
     }
   }
-  TORCH_CHECK(predecessor() != nullptr, "cannot share the tensor at ", pointer,
+  TORCH_CHECK(false, "cannot share the tensor at ", pointer,
               ": its memory does not come from torch_pool. Clone it first.");
-  return stock_->shareIpcHandle(pointer);
 }
 
 std::shared_ptr<void> Allocator::getIpcDevPtr(std::string handle) {

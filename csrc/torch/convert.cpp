@@ -31,7 +31,7 @@ std::shared_ptr<c10::GatheredContext> to_context(const std::shared_ptr<void>& st
 }  // namespace
 
 c10::CachingAllocator::Stat to_torch(const Tally& tally) {
-  return {to_signed(tally.current), to_signed(tally.peak), to_signed(tally.added),
+  return {to_signed(tally.current), to_signed(tally.peak), to_signed(tally.added()),
           to_signed(tally.removed())};
 }
 

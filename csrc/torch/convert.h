@@ -3,11 +3,17 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include "arena/snapshot.h"
+#include "features/private_pools.h"
 #include "ledger/stats.h"
 
 namespace torch_pool {
 
 namespace caching = c10::cuda::CUDACachingAllocator;
+
+struct SavedState final : caching::AllocatorState {
+  explicit SavedState(Checkpoint checkpoint) : checkpoint(std::move(checkpoint)) {}
+  Checkpoint checkpoint;
+};
 
 /// The pool's views of itself, in PyTorch's types.
 c10::CachingAllocator::Stat to_torch(const Tally& tally);

@@ -15,8 +15,8 @@ void collect_shared() {
 
 }  // namespace
 
-Devices::Devices(std::function<bool()> release_inherited) {
-  surroundings_.release_inherited = std::move(release_inherited);
+Devices::Devices() {
+  surroundings_.release_inherited = [this] { return release_inherited_.load()(); };
   surroundings_.collect_shared = collect_shared;
   // Until PyTorch allocates here, it does not say when it captures a graph.
   settings_.fences = false;

@@ -16,7 +16,7 @@ namespace torch_pool {
 /// The pool and guard of every GPU in this process. Safe from any thread.
 class Devices {
  public:
-  explicit Devices(std::function<bool()> release_inherited);
+  Devices();
 
   /// Makes the pools if they do not exist. That initialises the driver, but creates no context.
   void open();
@@ -37,6 +37,24 @@ class Devices {
                                                        : c10::cuda::current_device();
   }
 
+  /// The pool's name for a stream that the calling thread uses. See Note [Other contexts].
+  [[nodiscard]] Stream stream_named(int device, cudaStream_t handle) {
+    return handle == nullptr ? pool(device).driver().null_stream() : from_pointer<Stream>(handle);
+  }
+  [[nodiscard]] Stream current_stream(c10::DeviceIndex device) {
+    // Asking PyTorch for the default stream's handle would take a twentieth of a hit.
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
+    return stream_named(device, stream.id() == 0 ? nullptr : stream.stream());
+  }
+  /// Asking PyTorch for a stream can create a context, on a GPU that may be another rank's.
+  [[nodiscard]] Stream stream_if_started(c10::DeviceIndex device) {
+    return c10::cuda::hasPrimaryContext(device) ? current_stream(device) : Stream{};
+  }
+  [[nodiscard]] Use use_of(c10::cuda::CUDAStream stream) {
+    const c10::DeviceIndex device = stream.device_index();
+    return {&pool(device).driver(), stream_named(device, stream.stream())};
+  }
+
   /// Empty until they are opened.
   [[nodiscard]] std::span<Pool* const> pools() const {
     const std::size_t count = count_.load(std::memory_order_acquire);
@@ -45,6 +63,8 @@ class Devices {
 
   /// Call before the devices are opened.
   void set_host(Host host) { surroundings_.host = std::move(host); }
+  /// From now on, a request that would fail first calls `release`. True means that it made room.
+  void set_release_inherited(bool (*release)()) { release_inherited_ = release; }
   /// Those that were given to the whole process.
   [[nodiscard]] Settings settings();
   /// Changes the settings of every device, open or not. If it throws, it has changed none.
@@ -60,6 +80,7 @@ class Devices {
   void configure_open_devices(const Configurator::Change& change);
 
   std::atomic<std::size_t> count_{0};
+  std::atomic<bool (*)()> release_inherited_{[] { return false; }};
   std::vector<Pool*> pools_;
   std::vector<std::shared_ptr<Guard>> guards_;
   std::mutex mutex_;
@@ -78,20 +99,15 @@ inline c10::DeviceIndex device_of(const Pool& pool) {
   return static_cast<c10::DeviceIndex>(pool.driver().traits().ordinal);
 }
 
+/// Undoes `Devices::stream_named`.
+inline cudaStream_t handle_of(Stream stream) {
+  auto* const handle = to_pointer<cudaStream_t>(stream);
+  return handle == cudaStreamLegacy ? nullptr : handle;
+}
+
 /// PyTorch's filter for a route, as a pool takes it.
 inline auto on_streams(std::function<bool(cudaStream_t)> filter) {
-  return [filter = std::move(filter)](Stream stream) {
-    return filter(to_pointer<cudaStream_t>(stream));
-  };
-}
-
-inline Stream current_stream(c10::DeviceIndex device) {
-  return from_pointer<Stream>(c10::cuda::getCurrentCUDAStream(device).stream());
-}
-
-/// Asking PyTorch for a stream can create a context, on a GPU that may be another rank's.
-inline Stream stream_if_started(c10::DeviceIndex device) {
-  return c10::cuda::hasPrimaryContext(device) ? current_stream(device) : Stream{};
+  return [filter = std::move(filter)](Stream stream) { return filter(handle_of(stream)); };
 }
 
 }  // namespace torch_pool

@@ -23,7 +23,7 @@ void InheritedPools::note_begin(Device device, c10::MempoolId_t id, const Filter
   const Route route{device, id, filter, has(device, id), {kFirstStandIn + stand_ins_++, 0}};
   if (route.is_inherited) {
     devices_.pool(device).private_pools().begin_route(route.stand_in, on_streams(filter),
-                                                      current_stream(device), nullptr);
+                                                      devices_.current_stream(device), nullptr);
   } else {
     stock_.beginAllocateToPool(device, route.stand_in, [](cudaStream_t /*any*/) { return false; });
   }
@@ -42,7 +42,7 @@ void InheritedPools::note_end(Device device, c10::MempoolId_t id) {
   open_routes_ = routes_.size();
   lock.unlock();
   if (route.is_inherited) {
-    devices_.pool(device).end_route(route.stand_in, stream_if_started(device));
+    devices_.pool(device).end_route(route.stand_in, devices_.stream_if_started(device));
     devices_.pool(device).private_pools().release(route.stand_in);
   } else {
     stock_.endAllocateToPool(device, route.stand_in);
@@ -50,13 +50,13 @@ void InheritedPools::note_end(Device device, c10::MempoolId_t id) {
   }
 }
 
-bool InheritedPools::routes_to_stock(Device device, cudaStream_t stream) {
-  if (!has_open_route()) return false;
+std::optional<bool> InheritedPools::newest_route_is_inherited(Device device, cudaStream_t stream) {
+  if (!has_open_route()) return std::nullopt;
   const std::scoped_lock lock(mutex_);
   for (const Route& route : std::views::reverse(routes_)) {
     if (route.device == device && route.filter(stream)) return route.is_inherited;
   }
-  return false;
+  return std::nullopt;
 }
 
 }  // namespace torch_pool

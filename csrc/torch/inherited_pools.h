@@ -29,7 +29,13 @@ class InheritedPools {
   void note_end(Device device, c10::MempoolId_t id);
 
   [[nodiscard]] bool has_open_route() const { return open_routes_ > 0; }
-  [[nodiscard]] bool routes_to_stock(Device device, cudaStream_t stream);
+  /// Whether the stream allocates to a private pool, and whether that pool is an inherited one.
+  [[nodiscard]] bool is_routed(Device device, cudaStream_t stream) {
+    return newest_route_is_inherited(device, stream).has_value();
+  }
+  [[nodiscard]] bool routes_to_stock(Device device, cudaStream_t stream) {
+    return newest_route_is_inherited(device, stream).value_or(false);
+  }
 
  private:
   struct Route {
@@ -39,6 +45,9 @@ class InheritedPools {
     bool is_inherited = false;
     c10::MempoolId_t stand_in;
   };
+
+  /// Empty if no route takes the stream's allocations.
+  [[nodiscard]] std::optional<bool> newest_route_is_inherited(Device device, cudaStream_t stream);
 
   caching::CUDAAllocator& stock_;
   Devices& devices_;

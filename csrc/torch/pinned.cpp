@@ -25,10 +25,7 @@ void delete_stock_pinned(void* context) {
 
 void delete_pooled_pinned(void* pointer);
 
-Use use_of(c10::cuda::CUDAStream stream) {
-  return {&Allocator::get().devices().pool(stream.device_index()).driver(),
-          from_pointer<Stream>(stream.stream())};
-}
+Use use_of(c10::cuda::CUDAStream stream) { return Allocator::get().devices().use_of(stream); }
 
 /// Pinned memory serves every device, so it should create no context on another rank's.
 std::shared_ptr<Driver> driver_for_pinning() {

@@ -25,8 +25,14 @@ constexpr std::array kCounters{
     &DeviceStats::num_device_free,
 };
 
-// The two peaks need not have come at once, so they do not add up. Inherited memory mostly shrinks,
-// and the sums are taken at each change of it, so none of them is missed.
+constexpr std::array kTalliesOfUsedBytes{&DeviceStats::allocated_bytes, &DeviceStats::active_bytes,
+                                         &DeviceStats::requested_bytes};
+
+/// Small gaps nearly always exist, and a hit in the pool is several times faster than one in them.
+constexpr Bytes kSmallGapsWorthUsing = 16 * kMiB;
+
+// The two peaks need not have come at once, so they do not add up. The sums are taken at each
+// change of the stock allocator's figures, so none of them is missed.
 void add(Stat& own, const Stat& stock, std::int64_t earlier_peak) {
   own = {own.current + stock.current,
          std::max({own.peak + stock.current, stock.peak, earlier_peak}),
@@ -60,10 +66,16 @@ void Predecessor::prepare(caching::CUDAAllocator& stock) {
 }
 
 Predecessor::Predecessor(caching::CUDAAllocator& stock, Devices& devices)
-    : stock_(stock), devices_(devices), pools_(stock, devices), books_(devices.pools().size()) {
+    : stock_(stock),
+      devices_(devices),
+      pools_(stock, devices),
+      gaps_(devices.pools().size()),
+      books_(devices.pools().size()) {
   // Some old tensors are freed without passing through torch_pool.
-  stock_.attachAllocatorTraceTracker(
-      [this](const caching::TraceEntry& /*entry*/) { has_changed_ = true; });
+  stock_.attachAllocatorTraceTracker([this](const caching::TraceEntry& entry) {
+    gaps_.at(static_cast<unsigned char>(entry.device_)).follow(entry);
+    has_changed_ = true;
+  });
   look();
 }
 
@@ -81,7 +93,14 @@ void Predecessor::look() {
 
 DeviceStats Predecessor::add_up(Device device) {
   const Books& books = books_.at(static_cast<unsigned char>(device));
-  DeviceStats sum = to_torch(devices_.pool(device).stats());
+  Pool& pool = devices_.pool(device);
+  const auto [peak, live] = pool.observation().take_recent_peak(Ledger::Reader::late_enable);
+  DeviceStats sum = to_torch(pool.stats());
+  // Only the pool's peak since the last look came together with the stock allocator's figures.
+  for (const auto tally : kTalliesOfUsedBytes) {
+    Stat& all = (sum.*tally).front();
+    all.peak = std::min(all.peak, all.current + static_cast<std::int64_t>(peak - live));
+  }
   for (const auto tally : kTallies) {
     for (std::size_t type = 0; type < (sum.*tally).size(); ++type) {
       add((sum.*tally).at(type), (books.stock.*tally).at(type), (books.both.*tally).at(type).peak);
@@ -99,7 +118,7 @@ DeviceStats Predecessor::stats(Device device) {
   std::ignore = devices_.pool(device);  // It checks the number.
   look();
   const std::scoped_lock lock(mutex_);
-  return add_up(device);
+  return books_.at(static_cast<unsigned char>(device)).both = add_up(device);
 }
 
 void Predecessor::reset_peaks(Device device) {
@@ -126,8 +145,31 @@ void* Predecessor::allocate_if_routed(Device device, cudaStream_t stream, std::s
   try {
     return stock_.raw_alloc_with_stream(size, stream);
   } catch (const c10::OutOfMemoryError&) {
-    devices_.pool(device).trim({from_pointer<Stream>(stream)});
+    devices_.pool(device).trim({devices_.stream_named(device, stream)});
     return stock_.raw_alloc_with_stream(size, stream);
+  }
+}
+
+StockGaps& Predecessor::current_gaps(Device device) {
+  StockGaps& gaps = gaps_.at(static_cast<unsigned char>(device));
+  if (gaps.is_outdated()) gaps.read(stock_, device);
+  return gaps;
+}
+
+bool Predecessor::has_gaps_for(Device device, Bytes size) {
+  const bool is_small = size_class_of(size) == SizeClass::small;
+  return current_gaps(device).total_for(size) >= (is_small ? kSmallGapsWorthUsing : size);
+}
+
+void* Predecessor::allocate_in_gap(Device device, const Request& request) {
+  cudaStream_t stream = handle_of(request.caller.stream);
+  if (request.region != nullptr || pools_.is_routed(device, stream)) return nullptr;
+  if (!current_gaps(device).fits(request)) return nullptr;
+  try {
+    return stock_.raw_alloc_with_stream(request.size, stream);
+  } catch (const c10::OutOfMemoryError&) {
+    return nullptr;  // Another thread took the gap, or an option such as `max_split_size` forbids
+                     // it.
   }
 }
 

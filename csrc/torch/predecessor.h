@@ -7,6 +7,7 @@
 #include "torch/convert.h"
 #include "torch/devices.h"
 #include "torch/inherited_pools.h"
+#include "torch/stock_gaps.h"
 
 namespace torch_pool {
 
@@ -21,7 +22,6 @@ class Predecessor {
   static void prepare(caching::CUDAAllocator& stock);
   Predecessor(caching::CUDAAllocator& stock, Devices& devices);
 
-  [[nodiscard]] caching::CUDAAllocator& stock() const { return stock_; }
   [[nodiscard]] InheritedPools& pools() { return pools_; }
 
   /// Tells the pools what is inherited, if that has changed. Call it before they allocate.
@@ -32,6 +32,10 @@ class Predecessor {
   bool empty_cache(c10::MempoolId_t id = kMainPool);
   /// Null unless the stream allocates to an inherited pool.
   [[nodiscard]] void* allocate_if_routed(Device device, cudaStream_t stream, std::size_t size);
+  /// Whether the free bytes inside its segments are enough to be used before the pool grows.
+  [[nodiscard]] bool has_gaps_for(Device device, Bytes size);
+  /// Null unless the request fits into the free part of one of its segments.
+  [[nodiscard]] void* allocate_in_gap(Device device, const Request& request);
   void record_stream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream);
 
   /// Of both allocators together.
@@ -46,12 +50,14 @@ class Predecessor {
   };
 
   void look();
+  [[nodiscard]] StockGaps& current_gaps(Device device);
   /// Needs the lock.
   DeviceStats add_up(Device device);
 
   caching::CUDAAllocator& stock_;
   Devices& devices_;
   InheritedPools pools_;
+  std::vector<StockGaps> gaps_;  ///< Of each device.
   std::atomic<bool> has_changed_{true};
   std::mutex mutex_;
   std::vector<Books> books_;

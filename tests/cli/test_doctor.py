@@ -45,6 +45,18 @@ def test_an_old_driver_that_refuses_rdma_still_maps_pages(fake_driver):
     assert re.search(r"ok +fences +works", report)
 
 
+def test_a_driver_that_is_not_ready_for_a_later_page_gets_plain_segments(fake_driver):
+    code = """
+    import ctypes, sys
+    from torch_pool._loader.extension import native
+    module = native()
+    ctypes.CDLL(sys.argv[1])
+    result = module.replay(module.Trace("a 1000 0\\na 200000000 0\\n"), 0, {}, lambda done: None)
+    print(result.events, result.out_of_memory)
+    """
+    assert python(code, fake_driver).stdout == "2 None\n"
+
+
 def test_a_driver_that_refuses_every_page(fake_driver):
     report = python(ON_FAKE_DRIVER, fake_driver, env={"REFUSE_ALL_PAGES": "1"}).stdout
     assert re.search(r"note +virtual memory +missing: .*plain segments", report)

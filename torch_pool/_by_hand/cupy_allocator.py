@@ -19,7 +19,7 @@ def cupy_allocator(nbytes: int) -> Any:
     # The per-thread stream has one handle but is a different stream on each thread, so the pool
     # cannot order frees by it. Use the default stream, which is ordered with all of them.
     is_per_thread = stream.ptr == _PER_THREAD_STREAM
-    handle = 0 if is_per_thread else stream.ptr
+    handle = device.core.null_stream() if is_per_thread or not stream.ptr else stream.ptr
     # CuPy destroys a stream when its Python object is dropped, so the memory holds on to `stream`.
     core = native().DevicePtr.allocate(
         device.core, device.positive_bytes_of(nbytes), handle, stream

@@ -46,7 +46,7 @@ class StreamUse:
         if handle == -1:
             self.add_likely_streams()
         elif handle is None or handle <= _LAST_DEFAULT_HANDLE:
-            self._add(0)
+            self._add(self.device.core.null_stream())
         elif handle != self.device.current_stream():
             stream = _cupy_stream(self.device)
             if getattr(stream, "ptr", None) == handle:
@@ -62,7 +62,7 @@ class StreamUse:
         The default stream waits for every blocking stream, so it stands for all of Numba's.
         """
         self.add_current_stream()
-        self._add(0)
+        self._add(self.device.core.null_stream())
         stream = _cupy_stream(self.device)
         if (handle := getattr(stream, "ptr", 0)) > _LAST_DEFAULT_HANDLE:
             self._add_foreign(handle, stream)

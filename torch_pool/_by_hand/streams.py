@@ -73,7 +73,7 @@ def handle_of(stream: StreamLike, device: Device) -> int:
     if isinstance(stream, int):
         if not 0 <= stream < 1 << 64:
             raise ValueError(f"{stream} is not the handle of a stream")
-        return stream
+        return stream or device.core.null_stream()
     if isinstance(stream, CudaStream):
         if stream._owner is not device:
             raise ValueError(f"the stream is on {stream._owner}, not on this one, {device}")
@@ -82,4 +82,4 @@ def handle_of(stream: StreamLike, device: Device) -> int:
         raise TypeError(f"expected a torch.cuda.Stream or its handle, not {stream!r}")
     if stream.device.index != device.ordinal:
         raise ValueError(f"the stream is on {stream.device}, not on {device}")
-    return int(stream.cuda_stream)
+    return int(stream.cuda_stream) or device.core.null_stream()

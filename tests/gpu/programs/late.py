@@ -55,6 +55,39 @@ def budget():
     assert ones(1000).all()
 
 
+def free_space_in_old_segments():
+    """The stock allocator fits all of this, because it puts `early` beside `kept`."""
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(3072 * MIB / total)
+    ones(2048)
+    kept = ones(30)
+    torch_pool.enable()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(3):
+        early, beside, late = ones(900), ones(1100), ones(1000)
+        assert (in_pool(), torch.cuda.memory_allocated()) == (1000, 3030 * MIB)
+        assert all(each[-1] == 1 for each in (kept, early, beside, late))
+        del early, beside, late
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        ones(800)
+    ones(1500)
+    assert torch.cuda.max_memory_allocated() == 1530 * MIB
+    del kept
+    assert ones(3000)[-1] == 1
+
+
+def free_space_among_small_tensors():
+    total = torch.cuda.get_device_properties(0).total_memory
+    kept = [ones(1) for _ in range(400)][::2]
+    torch.cuda.set_per_process_memory_fraction(501 * MIB / total)
+    torch_pool.enable()
+    kept += [ones(1) for _ in range(190)]
+    assert ones(90)[-1] == 1
+    kept += [ones(1) for _ in range(110)]
+
+
 def old_tensors():
     resized, lent, raw = ones(4), ones(64), torch.cuda.caching_allocator_alloc(MIB)
     pinned, side = torch.ones(MIB, pin_memory=True), torch.cuda.Stream()

@@ -1,10 +1,16 @@
-"""A seeded program that is correct on any allocator: `random_program.py SEED`.
+"""A seeded program that is correct on any allocator: `random_program.py SEED [SIZES]`.
 
 Every tensor holds one value throughout. Each line of output is a check: what was checked, the value
 that it should hold, and the least and the greatest value that the GPU found.
+
+It runs under a cap, and now and then takes all the memory that the stock allocator has left. A run
+on that allocator prints those sizes, and a run on another is given them as SIZES. With ENABLE_LATE
+set, it enables torch_pool at a random step.
 """
 
 import contextlib
+import json
+import os
 import random
 import sys
 from dataclasses import dataclass
@@ -12,9 +18,11 @@ from dataclasses import dataclass
 import torch
 from long_kernel import LongKernel
 from other_library import capture_on_another_thread, temporary_stream
+from surroundings import Loader, Logger, read_with_forked_workers
 
 MIB = 1 << 20
 STEPS, MOST_CHECKS, MOST_LIVE = 1200, 8192, 40
+CAP, MARGIN = 12 << 30, 64 * MIB
 INTEGERS = {"dtype": torch.int32, "device": "cuda"}
 
 
@@ -27,8 +35,10 @@ class Live:
 
 
 class Program:
-    def __init__(self, seed):
+    def __init__(self, seed, given_sizes):
         self.random = random.Random(seed)
+        self.given_sizes, self.sizes = given_sizes, []
+        torch.cuda.set_per_process_memory_fraction(CAP / torch.cuda.mem_get_info()[1])
         self.streams = [torch.cuda.default_stream(), *(torch.cuda.Stream() for _ in range(3))]
         self.pools = [torch.cuda.MemPool() for _ in range(2)]
         self.kernel = LongKernel()
@@ -39,6 +49,7 @@ class Program:
         torch.cuda._sleep(1)
         for words in (2, 1000, 16 * MIB):
             self.check("first", torch.full((words,), 1, **INTEGERS).add_(1), 2)
+        self.loader, self.logger = Loader(), Logger()
         torch.cuda.synchronize()
 
     def check(self, origin, tensor, value):
@@ -135,6 +146,46 @@ class Program:
         with self.kernel.spinning(patience=10):
             self.steps_that_never_wait(20)
 
+    def load_a_batch(self):
+        tensor, value, stream = self.loader.take()
+        self.keep("loader", tensor, value, stream)
+
+    def load_with_forked_workers(self):
+        for batch in read_with_forked_workers():
+            self.check("worker", batch.to("cuda", non_blocking=True), int(batch[0]))
+
+    def phase_of_emptied_steps(self):
+        """Steps that are alike, except that one kind of tensor outlives the last of them."""
+        sizes = [int(2 ** self.random.uniform(18, 25)) for _ in range(3)]
+        for _ in range(self.random.randrange(1, 6)):
+            layers = None
+            torch.cuda.empty_cache()
+            layers = [[torch.full((size,), 7, **INTEGERS) for size in sizes] for _ in range(12)]
+        kind = self.random.randrange(len(sizes))
+        for layer in layers[:: self.random.randrange(1, 4)]:
+            self.keep("survivor", layer[kind], 7, torch.cuda.current_stream())
+        del layers, layer
+        self.fill_up()
+
+    def outlive_a_large_temporary(self):
+        torch.empty(self.random.randrange(1 << 30), dtype=torch.uint8, device="cuda")
+        self.make()
+
+    def fill_up(self):
+        """Takes the stock allocator's largest free block, and all the room beside its segments."""
+        torch.cuda.empty_cache()
+        if self.given_sizes is None:
+            segments = torch.cuda.memory_snapshot()
+            ours = [s for s in segments if s["stream"] == 0 and s["segment_pool_id"] == (0, 0)]
+            gaps = [b["size"] for s in ours for b in s["blocks"] if b["state"] == "inactive"]
+            sizes = [max(gaps, default=0), CAP - MARGIN - torch.cuda.memory_reserved()]
+        else:
+            sizes = self.given_sizes[len(self.sizes)]
+        self.sizes.append(sizes)
+        _taken = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
+        del _taken
+        torch.cuda.empty_cache()
+
     def run(self):
         weights = {
             lambda: self.steps_that_never_wait(1): 180,
@@ -144,9 +195,21 @@ class Program:
             self.beside_a_foreign_capture: 2,
             self.beside_a_long_kernel: 2,
             torch.cuda.empty_cache: 1,
+            self.load_a_batch: 6,
+            self.load_with_forked_workers: 0.5,
+            self.phase_of_emptied_steps: 1,
+            self.outlive_a_large_temporary: 1,
+            self.fill_up: 1,
         }
-        for step in self.random.choices(list(weights), list(weights.values()), k=STEPS):
+        enable_at = self.random.randrange(STEPS)
+        steps = self.random.choices(list(weights), list(weights.values()), k=STEPS)
+        for number, step in enumerate(steps):
+            if number == enable_at and os.environ.get("ENABLE_LATE"):
+                import torch_pool
+
+                torch_pool.enable(slack=0)
             step()
+        self.logger.stop()
         while self.live:
             self.drop()
         torch.cuda.synchronize()
@@ -154,5 +217,7 @@ class Program:
             print(*expected, *found)
 
 
-Program(int(sys.argv[1])).run()
+program = Program(int(sys.argv[1]), json.loads(sys.argv[2]) if sys.argv[2:] else None)
+program.run()
+print(json.dumps(program.sizes))
 print(torch.cuda.get_allocator_backend())

@@ -32,9 +32,16 @@ def test_reduce_overhead_records_no_more_graphs(installed):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TORCH_POOL_TEST_SEEDS", "1"))))
 def test_a_random_program(installed, seed):
     pytest.importorskip("cuda.bindings")
-    stock, ours = under_both(installed, "random_program.py", seed)
+
+    def run(*sizes, **variables):
+        env = installed["env"] | variables
+        command = ("random_program.py", seed, *sizes)
+        return program(*command, env=env, cwd=installed["cwd"]).stdout.splitlines()
+
+    *stock, sizes, _ = run()
     checks = [line.split() for line in stock]
-    origins = {"tensor", "pool", "pinned", "external", "graph", "foreign"}
+    origins = {"tensor", "pool", "pinned", "external", "graph", "foreign", "loader", "survivor"}
     assert {origin for origin, *_ in checks} >= origins
     assert all(value == least == greatest for _, value, least, greatest in checks)
-    assert ours == stock
+    for variables in ({"TORCH_POOL": "slack=0"}, {"TORCH_POOL": "1"}, {"ENABLE_LATE": "1"}):
+        assert run(sizes, **variables) == [*stock, sizes, "torch_pool"]

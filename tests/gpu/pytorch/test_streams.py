@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from gpu_support import capped, gibibytes, mebibytes, without_host_wait
+from gpu_support import capped, gibibytes, mebibytes, program, without_host_wait
 from support import GIB, MIB
 
 import torch_pool
@@ -89,3 +89,8 @@ def test_a_host_that_runs_ahead_never_stalls(cap, max_pending):
     assert seen[:40].tolist() == list(range(40))
     assert torch.cuda.max_memory_reserved() <= 4 * GIB
     assert torch_pool.stats().host_waits == waits
+
+
+@pytest.mark.parametrize("kind", ["green", "own"])
+def test_the_default_stream_of_another_context(kind):
+    program("other_context.py", kind, timeout=120)
