@@ -46,6 +46,7 @@ void bind_guard(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_traces(pybind11::module_& module);
 void bind_turns(pybind11::module_& module);
+void bind_object_search(pybind11::module_& module);
 /// Everything that needs a CUDA build of PyTorch.
 void bind_cuda(pybind11::module_& module);
 

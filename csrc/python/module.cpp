@@ -1,5 +1,6 @@
 // The extension module, and the parts of it that work without CUDA.
 
+#include "base/host_memory.h"
 #include "python/bindings.h"
 
 namespace py = pybind11;
@@ -36,6 +37,7 @@ py::dict to_python(const Stats& stats) {
 
 }  // namespace torch_pool
 
+// It does not declare `mod_gil_not_used`, so a free-threaded Python turns the GIL on to load it.
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   torch_pool::bind_settings(module);
   torch_pool::bind_errors();
@@ -43,6 +45,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   torch_pool::bind_memory(module);
   torch_pool::bind_traces(module);
   torch_pool::bind_turns(module);
+  torch_pool::bind_object_search(module);
+  module.def("available_host_memory", [] { return torch_pool::read_host_memory().free; });
   module.def("no_stats", [] { return torch_pool::to_python(torch_pool::Stats{}); });
 #ifdef TORCH_POOL_WITH_CUDA
   torch_pool::bind_cuda(module);

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torch_pool._core.objects import instances_of
 from torch_pool._explaining.explanation import Kind, Owner
 from torch_pool._explaining.graphs import Graphs, gradients_of, node_of
 from torch_pool._explaining.models import models_among
@@ -31,14 +32,8 @@ def owners_on(device: torch.device, frames: list[FrameType]) -> list[Owner]:
             gc.enable()
 
 
-def _with_subclasses(kind: type) -> list[type]:
-    subclasses: list[type] = type.__subclasses__(kind)
-    return [kind, *(each for sub in subclasses for each in _with_subclasses(sub))]
-
-
 def _search(device: torch.device, frames: list[FrameType]) -> list[Owner]:
-    tensor_types = set(map(id, _with_subclasses(torch.Tensor)))
-    tensors = [each for each in gc.get_objects() if id(type(each)) in tensor_types]
+    tensors = instances_of(torch.Tensor)
     roots = Roots(frames)
     with closing(Walk(roots.boundaries())) as walk:
         census = _Census(Tally(device), walk)

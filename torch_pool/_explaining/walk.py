@@ -11,6 +11,7 @@ import torch
 from torch._C._autograd import SavedTensor
 from torch.utils.checkpoint import _CheckpointFrame
 
+from torch_pool._core.objects import referents_of
 from torch_pool._explaining.places import Place
 from torch_pool._explaining.roots import Root
 
@@ -101,7 +102,7 @@ class Walk:
     def _follow(self, item: object, place: Place) -> None:
         """Queue all that `item` refers to, under one name."""
         seen, queue = self._seen, self._queue
-        for each in filter(gc.is_tracked, gc.get_referents(item)):
+        for each in referents_of(item):
             if id(each) not in seen:
                 queue.append((each, place))
 

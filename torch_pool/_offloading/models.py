@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections import deque
 
 import torch
 
+from torch_pool._core.objects import instances_of
 from torch_pool._offloading.bus import Bus, Storage
 from torch_pool._offloading.layers import Layer, group
 from torch_pool._offloading.passes import Pass
@@ -93,11 +93,11 @@ class Models:
 
     def discover(self) -> list[torch.optim.Optimizer]:
         """Add the models that no hook has seen. Returns the optimizers that it came across."""
-        kinds = (torch.nn.Module, torch.optim.Optimizer)
-        found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+        found = instances_of(torch.nn.Module, torch.optim.Optimizer)
         # One whose constructor has not run yet has no attributes.
         modules = [each for each in found if "_modules" in vars(each)]
-        inner = {id(child) for each in modules for child in each._modules.values()}
+        # The lists are copies, because another thread may be adding to a module.
+        inner = {id(child) for each in modules for child in list(each._modules.values())}
         for module in modules:
             if id(module) not in inner:
                 self.add(module)

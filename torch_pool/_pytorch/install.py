@@ -1,10 +1,10 @@
 """Taking the place of PyTorch's allocator, before CUDA has started or after."""
 
 import contextlib
-import gc
 import warnings
 
 from torch_pool._core import nccl
+from torch_pool._core.objects import instances_of
 from torch_pool._loader.extension import native
 
 
@@ -57,9 +57,10 @@ def _adopt_storages() -> None:
     """
     import torch
 
-    for each in gc.get_objects():
-        if issubclass(type(each), torch.Tensor):
-            with contextlib.suppress(RuntimeError):  # Sparse and wrapped tensors have no storage.
-                native().adopt_storage(torch._C._storage_address(each))  # type: ignore[attr-defined]
-        elif type(each) is torch.UntypedStorage:
-            native().adopt_storage(each._cdata)
+    for each in instances_of(torch.Tensor, torch.UntypedStorage):
+        # Sparse and wrapped tensors have no storage.
+        with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunction():
+            # The reference keeps the storage, even if another thread gives the tensor a new one.
+            is_tensor = issubclass(type(each), torch.Tensor)
+            storage = torch.Tensor.untyped_storage(each) if is_tensor else each
+            native().adopt_storage(storage._cdata)

@@ -35,3 +35,8 @@ except RuntimeError as error:
 def test_a_history_that_was_being_recorded_is_not_cut_short_in_silence():
     code = "torch.cuda.memory._record_memory_history(stacks='python'); torch_pool.enable()"
     assert "_record_memory_history() again" in python(USE + code).stderr
+
+
+def test_a_prefetching_thread_goes_on():
+    result = program("beside_threads.py", "late_enable_beside_a_prefetcher", timeout=300)
+    assert "Traceback" not in result.stderr
