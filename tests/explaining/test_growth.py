@@ -5,35 +5,28 @@ import random
 import pytest
 from support import GIB, MIB, PRETEND_GPU, needs_cuda_build, python
 
-from torch_pool import Explanation, Owner
 from torch_pool._explaining.growth import GrowthWatch
 
 
 def warnings_of(kept_at, steps, room=8 * GIB):
     """For a job with batches that vary, and a list of `kept_at(step)` bytes. By step."""
     batches = random.Random(0)
-    now = {}
-
-    def explain():
-        owners = [Owner(kind="variable", name=n, bytes=b, tensors=t) for n, (b, t) in now.items()]
-        return Explanation(device="GPU 0", owners=tuple(owners))
-
-    watch, heard = GrowthWatch(lambda: room - now["`history`"][0], explain), {}
+    kept, heard = 0, {}
+    watch = GrowthWatch("GPU 0", lambda: room - kept)
     for step in range(1, steps + 1):
         kept = int(kept_at(step))
-        now |= {"`batch`": (batches.randrange(64 * MIB), 1), "`history`": (kept, kept // 512)}
-        if warning := watch.after_step(GIB + sum(size for size, _ in now.values())):
+        if warning := watch.after_step(GIB + batches.randrange(64 * MIB) + kept):
             heard[step] = warning
     return heard
 
 
-def test_one_warning_gives_the_rate_the_steps_left_and_the_owner():
+def test_one_warning_gives_the_rate_and_the_steps_left():
     ((step, warning),) = warnings_of(lambda step: step * 64 * MIB, 120).items()
     words = warning.split()
     assert float(words[words.index("by") + 1]) == pytest.approx(64, rel=0.05)
     assert int(words[words.index("about") + 1]) == pytest.approx(128 - step, rel=0.05)
     assert step < 64
-    assert "What grows is `history`." in warning
+    assert "torch_pool.explain()" in warning
 
 
 @pytest.mark.parametrize(
@@ -72,9 +65,9 @@ from torch_pool._pytorch import growth_warning
 history = []
 torch_pool.enable(**eval(sys.argv[1]))
 torch_pool._loader.extension.native().live_bytes = lambda: [len(history) << 20]
-growth_warning._room = lambda device: 100 << 20
-growth_warning.explain = lambda device: eval(sys.argv[2])
+growth_warning._room = lambda device: eval(sys.argv[2])
 optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+sys.addaudithook(lambda event, _: event.startswith("gc.get_") and print(event))
 for step in range(100):
     history.append(torch.ones(1 << 18))
     optimizer.step()
@@ -83,16 +76,17 @@ for step in range(100):
 
 @needs_cuda_build
 @pytest.mark.parametrize(
-    ("settings", "explain", "heard"),
+    ("settings", "room", "heard"),
     [
-        ("{}", "torch_pool.explain('cpu')", ["What grows is `history`, a list of 48 tensors"]),
-        ("{'growth_warning': 'off'}", "torch_pool.explain('cpu')", []),
+        ("{}", "100 << 20", ["has grown by 1.00 MiB a step"]),
+        ("{'growth_warning': 'off'}", "100 << 20", []),
         ("{}", "1 / 0", ["stops watching for growth"]),
     ],
 )
-def test_optimizer_steps_drive_it_and_it_never_ends_a_job(settings, explain, heard):
-    lines = python(PRETEND_GPU + JOB, settings, explain).stderr.splitlines()
-    warnings = [line for line in lines if "UserWarning" in line]
+def test_optimizer_steps_drive_it_and_it_never_searches_or_ends_a_job(settings, room, heard):
+    result = python(PRETEND_GPU + JOB, settings, room)
+    assert result.stdout == ""
+    warnings = [line for line in result.stderr.splitlines() if "UserWarning" in line]
     assert len(warnings) == len(heard)
     assert all(words in warning for words, warning in zip(heard, warnings, strict=True))
 

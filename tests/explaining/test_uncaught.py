@@ -37,8 +37,11 @@ def test_the_top_lines_follow_the_traceback(ending):
     assert 0 <= result.stderr.index("the earlier hook") < result.stderr.index(ANSWER)
 
 
-def test_in_a_thread():
-    assert ANSWER in python(START + "threading.Thread(target=train).start()").stderr
+def test_a_job_that_outlives_the_thread_is_not_searched():
+    watch = "sys.addaudithook(lambda event, _: event.startswith('gc.get_') and print(event))\n"
+    result = python(START + watch + "threading.Thread(target=train).start()")
+    assert result.stdout == ""
+    assert result.stderr.endswith("torch_pool.explain() shows what holds the memory.\n")
 
 
 def test_in_a_notebook(tmp_path):

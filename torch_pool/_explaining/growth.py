@@ -1,4 +1,4 @@
-"""Noticing that live memory grows with every step."""
+"""Noticing that live memory grows with every step, from its size alone."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch_pool._core.sizes import format_size
-from torch_pool._explaining.explanation import Explanation
 
 # Steps are grouped into stretches, and a trend is so many stretches in a row.
 _STRETCHES = 5
@@ -38,70 +37,51 @@ class _Floors:
         return sum(rises) / len(rises) / self.steps
 
 
-@dataclass(frozen=True)
-class _Suspicion:
-    rate: float
-    since: int
-    until: int
-    before: Explanation
-
-
 class GrowthWatch:
     """Follows one device. `room` gives the bytes that the job's peak could still rise by."""
 
-    def __init__(self, room: Callable[[], int], explain: Callable[[], Explanation]) -> None:
-        self._room, self._explain = room, explain
-        self._step = 0
+    def __init__(self, device: str, room: Callable[[], int]) -> None:
+        self._device, self._room = device, room
         self._stretch: list[int] = []
         self._scales: list[_Floors] = []  # Each has stretches twice as long as the one before.
-        self._suspicion: _Suspicion | None = None
         self._has_warned = False
 
     def after_step(self, live: int) -> str | None:
         """The warning, once."""
-        self._step += 1
-        self._stretch.append(live)
-        if len(self._stretch) == _SHORTEST_STRETCH:
-            self._end_stretch(min(self._stretch))
-            self._stretch.clear()
-        if self._suspicion is None or self._step < self._suspicion.until:
+        if self._has_warned:
             return None
-        suspicion, self._suspicion = self._suspicion, None
-        return self._confirm(suspicion)
+        self._stretch.append(live)
+        if len(self._stretch) < _SHORTEST_STRETCH:
+            return None
+        floor, self._stretch = min(self._stretch), []
+        for floors in self._end_stretch(floor):
+            if warning := self._warning_for(floors):
+                self._has_warned = True
+                return warning
+        return None
 
-    def _end_stretch(self, floor: int) -> None:
+    def _end_stretch(self, floor: int) -> list[_Floors]:
+        """Returns the scales at which a stretch has ended."""
         for level in itertools.count():
             if level == len(self._scales):
                 self._scales.append(_Floors(_SHORTEST_STRETCH << level))
             floors = self._scales[level]
             floors.latest.append(floor)
             floors.count += 1
-            if not self._has_warned and self._suspicion is None:
-                self._suspicion = self._suspect(floors)
             if floors.count % 2:
-                return
+                break
             floor = min(floor, floors.latest[-2])
+        return self._scales[: level + 1]
 
-    def _suspect(self, floors: _Floors) -> _Suspicion | None:
+    def _warning_for(self, floors: _Floors) -> str | None:
         if (rate := floors.steady_rate()) is None:
             return None
         lasted, left = _STRETCHES * floors.steps, self._room() / rate
         if lasted < _SHARE_OF_STEPS_LEFT * left and (lasted < _LONG_TREND or left > _LONG_JOB):
             return None
-        wait = max(1, min(floors.steps, int(left / 2)))
-        return _Suspicion(rate, self._step - lasted, self._step + wait, self._explain())
-
-    def _confirm(self, suspicion: _Suspicion) -> str | None:
-        grown = [owner for owner in (self._explain() - suspicion.before).owners if owner.bytes > 0]
-        if not grown:
-            return None
-        self._has_warned = True
-        # A batch that happens to be larger has no more tensors.
-        owner = max(grown, key=lambda each: (each.tensors > 0, each.bytes))
         return (
-            f"Live memory on {suspicion.before.device} has grown by"
-            f" {format_size(round(suspicion.rate))} a step for {self._step - suspicion.since:,}"
-            f" steps. At that rate it is full in about {self._room() / suspicion.rate:,.0f} more."
-            f" What grows is {owner}. torch_pool.explain() shows all that is live, and the setting"
-            " growth_warning=off silences this."
+            f"Live memory on {self._device} has grown by {format_size(round(rate))} a step for"
+            f" {lasted:,} steps. At that rate it is full in about {left:,.0f} more."
+            " torch_pool.explain() shows what holds it, and the setting growth_warning=off"
+            " silences this."
         )

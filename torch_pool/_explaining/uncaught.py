@@ -25,7 +25,9 @@ def explain_uncaught_errors() -> None:
 
     def in_thread(arguments: threading.ExceptHookArgs) -> None:
         for_threads(arguments)
-        _report(arguments.exc_value)
+        # The job goes on without this thread, and a search would hold it up.
+        if _full_gpu(_with_causes(arguments.exc_value)) is not None:
+            print("\ntorch_pool.explain() shows what holds the memory.", file=sys.stderr)
 
     sys.excepthook, threading.excepthook = in_main, in_thread
     if shell := notebook_shell():
@@ -40,13 +42,18 @@ def _with_causes(error: BaseException | None) -> list[BaseException]:
     return chain
 
 
-def _report(error: BaseException | None) -> None:
+def _full_gpu(chain: list[BaseException]) -> int | None:
     import torch
 
-    chain = _with_causes(error)
     messages = " ".join(str(each) for each in chain if isinstance(each, torch.OutOfMemoryError))
-    if not (match := _ON_A_GPU.search(messages)):
+    match = _ON_A_GPU.search(messages)
+    return int(match[1]) if match else None
+
+
+def _report(error: BaseException | None) -> None:
+    chain = _with_causes(error)
+    if (device := _full_gpu(chain)) is None:
         return
     frames = [frame for each in chain for frame, _ in traceback.walk_tb(each.__traceback__)]
-    text = explain_frames(int(match[1]), frames).format(_ROWS)
+    text = explain_frames(device, frames).format(_ROWS)
     print(f"\nWhat holds the memory, from torch_pool.explain():\n{text}", file=sys.stderr)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from torch_pool._control.guard import guard
 from torch_pool._control.stats import stats
 from torch_pool._core.devices import resolve
-from torch_pool._explaining.explain import explain
 from torch_pool._explaining.growth import GrowthWatch
 from torch_pool._loader.extension import native
 
@@ -40,7 +39,7 @@ def _after_step(*arguments: object) -> None:
         try:
             warning = watch.after_step(live) if live and (watch := _watch_of(device)) else None
         except Exception as error:
-            # The job did not ask for this search of its objects, so must not fail because of it.
+            # The job did not ask for this check, so must not fail because of it.
             _watches[device] = None
             warning = f"torch_pool stops watching for growth on GPU {device}: {error!r}"
         if warning:
@@ -49,7 +48,7 @@ def _after_step(*arguments: object) -> None:
 
 def _watch_of(device: int) -> GrowthWatch | None:
     if device not in _watches:
-        _watches[device] = GrowthWatch(lambda: _room(device), lambda: explain(device))
+        _watches[device] = GrowthWatch(f"GPU {device}", lambda: _room(device))
     return _watches[device]
 
 

@@ -40,10 +40,14 @@ def test_it_accounts_for_every_byte_and_allocates_none():
 def test_a_leak_is_warned_of_and_then_explained_in_the_error():
     result = program("leak.py", env={"TORCH_POOL": "budget=1GiB"}, check=False)
     assert result.stderr.count("has grown by 8.00 MiB a step") == 1
-    assert "What grows is `history` in train(), a list of" in result.stderr
     error, answer = result.stderr.split("from torch_pool.explain():\n")
     assert "torch.OutOfMemoryError" in error
     assert answer.startswith("`history` in train(), a list of")
+
+
+@pytest.mark.parametrize("job", ["growth_check_beside_a_data_loader", "replay_buffer"])
+def test_the_warning_comes_without_a_search_of_the_jobs_objects(job):
+    assert "Traceback" not in program("beside_threads.py", job, timeout=300).stderr
 
 
 def test_the_stock_allocator_and_its_snapshot(tmp_path):
