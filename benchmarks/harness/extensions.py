@@ -19,7 +19,7 @@ BY_HAND = _BENCHMARKS / "memory/by_hand.cpp"
 
 
 def _folder(source: Path) -> Path:
-    return _BENCHMARKS.parent / "build" / f"{source.stem}-{Path(cache.binary_name()).stem}"
+    return _BENCHMARKS.parent / "build" / f"{source.stem}-{cache.binary_prefix()}"
 
 
 def build(source: Path) -> None:

@@ -1,11 +1,14 @@
 """The cache of binaries, and installing in each way that users do."""
 
+import errno
+import fcntl
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,17 +16,26 @@ import pytest
 import torch
 from support import ROOT, python, run
 
-from torch_pool._loader import cache, compiler
+from torch_pool._loader import cache, compiler, extension
 from torch_pool._loader.extension import native
 
 LOAD = "from torch_pool._loader.extension import native; print(native().__file__)"
 REPLAY = ["replay", "offload_streams", "--simulate", "--json"]
+STAND_IN = """
+import os, pathlib, signal, sys, time
+signal.alarm(60)
+folder, here = pathlib.Path(sys.argv[2]), pathlib.Path(__file__).parent
+(folder / "_native.so").write_text(folder.name)
+(here / f"{folder.name}.started").touch()
+while len(list(here.glob("*.started"))) < int(os.environ["BUILDS"]):
+    time.sleep(0.01)
+"""
 
 
 def test_the_binary_depends_on_the_pytorch_release(monkeypatch):
-    before = cache.binary_name()
+    before = cache.binary_prefix()
     monkeypatch.setattr(torch, "__version__", "2.10.0")
-    assert cache.binary_name.__wrapped__() != before
+    assert cache.binary_prefix.__wrapped__() != before
     with pytest.raises(RuntimeError, match=r"supports PyTorch 2\.11 to 2\.14, not 2\.10\.0"):
         cache.cached_binary()
 
@@ -34,6 +46,54 @@ def test_a_missing_compiler_and_an_unwritable_cache_are_explained(tmp_path):
     (tmp_path / "file").touch()
     env = {"TORCH_EXTENSIONS_DIR": str(tmp_path / "file")}
     assert "Set TORCH_EXTENSIONS_DIR" in python(LOAD, env=env, check=False).stderr
+
+
+@pytest.fixture
+def quick_builds(tmp_path, monkeypatch):
+    """A stand-in for the compiler. It ends once BUILDS builds are under way at the same time."""
+    script = tmp_path / "compiler.py"
+    script.write_text(STAND_IN)
+    cache.binary_prefix()  # It is a digest of the real one.
+    monkeypatch.setattr(cache, "COMPILER", script)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "cache [1]"))
+    monkeypatch.setenv("BUILDS", "1")
+    return cache.cache_folder()
+
+
+def no_locks(*arguments):
+    raise OSError(errno.ENOLCK, "No locks available")
+
+
+@pytest.mark.parametrize("flock", [lambda *arguments: None, no_locks], ids=["local", "none"])
+def test_machines_that_share_no_lock_leave_each_others_work_alone(quick_builds, monkeypatch, flock):
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setenv("BUILDS", "2")
+    with ThreadPoolExecutor(2) as machines:
+        first = machines.submit(cache.cached_binary)
+        while not list(quick_builds.glob("*/_native.so")) and not first.done():
+            time.sleep(0.01)
+        binaries = [machines.submit(cache.cached_binary).result(), first.result()]
+    # Each still has the very file that it built, and may have mapped.
+    assert len({each.read_text() for each in binaries}) == 2
+    assert cache.cached_binary() in binaries
+
+
+def test_a_binary_that_works_only_elsewhere_stays_and_an_abandoned_build_goes(quick_builds):
+    theirs = cache.cached_binary()
+    content = theirs.read_text()
+    abandoned = quick_builds / f"{theirs.stem}.build-killed"
+    abandoned.mkdir()
+    os.utime(abandoned, (0, 0))
+    ours = cache.cached_binary(works=lambda path: path != theirs)
+    assert cache.existing_binary(works=lambda path: path != theirs) == ours
+    assert (theirs.read_text(), abandoned.exists()) == (content, False)
+
+
+def test_a_python_that_keeps_the_gil_off_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "flags", types.SimpleNamespace(gil=0))
+        with pytest.raises(RuntimeError, match="without PYTHON_GIL=0"):
+            extension._load_once.__wrapped__()
 
 
 def test_headers_of_another_cuda_release_are_passed_over(tmp_path, monkeypatch):
@@ -72,11 +132,14 @@ def test_eight_ranks_recover_from_a_killed_build_and_a_damaged_binary(slow, tmp_
         time.sleep(0.1)
     os.killpg(victim.pid, signal.SIGKILL)
     assert victim.wait() == -signal.SIGKILL
-    binary = tmp_path / "torch_pool" / cache.binary_name()
-    binary.write_bytes(b"not a library")
+    damaged = tmp_path / "torch_pool" / f"{cache.binary_prefix()}-0.so"
+    damaged.write_bytes(b"not a library")
+    (abandoned,) = tmp_path.glob("*/*.build-*")
+    os.utime(abandoned, (0, 0))
 
     with ThreadPoolExecutor(8) as ranks:
         results = list(ranks.map(lambda _: python(LOAD, env=env), range(8)))
+    (binary,) = set(tmp_path.glob("*/*.so")) - {damaged}
     assert {result.stdout for result in results} == {f"{binary}\n"}
     assert sum("compiling" in result.stderr for result in results) == 1
     assert not list(tmp_path.glob("*/*.build-*"))

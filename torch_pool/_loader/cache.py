@@ -1,7 +1,13 @@
-"""The cache of binaries: one for each combination of sources, Python and PyTorch."""
+"""The cache of binaries, for each combination of sources, Python and PyTorch.
 
+Machines may share it, on a file system whose locks do not reach from one to another. So each build
+has a folder and a binary of its own, and nothing that another may be using is replaced or deleted.
+"""
+
+import contextlib
 import fcntl
 import functools
+import glob
 import hashlib
 import os
 import shutil
@@ -9,12 +15,16 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[1]
 COMPILER = PACKAGE / "_loader" / "compiler.py"
 SUPPORTED_TORCH = ((2, 11), (2, 14))
+# No build takes so many seconds, even by the clock of another machine.
+_ABANDONED_AFTER = 24 * 3600
 
 
 def source_folder() -> Path:
@@ -41,7 +51,8 @@ def unsupported_torch() -> str | None:
 
 
 @functools.cache
-def binary_name() -> str:
+def binary_prefix() -> str:
+    """How the name of each binary starts that matches this process."""
     import torch
 
     build = (torch.__version__, torch.version.cuda, torch.version.git_version)
@@ -49,34 +60,45 @@ def binary_name() -> str:
     sources = sorted(path for path in source_folder().rglob("*") if path.suffix in (".h", ".cpp"))
     for path in [*sources, COMPILER]:
         digest.update(path.name.encode() + path.read_bytes())
-    return f"native-{torch.__version__}-{digest.hexdigest()[:16]}.so"
+    return f"native-{torch.__version__}-{digest.hexdigest()[:16]}"
 
 
-def existing_binary() -> Path | None:
-    """The binary in the cache, or else the one that came with the package."""
-    candidates = (folder / binary_name() for folder in (cache_folder(), PACKAGE))
-    return next((path for path in candidates if os.path.isfile(path)), None)
+def existing_binary(works: Callable[[Path], bool] = Path.exists) -> Path | None:
+    """One that `works`: from the cache, or else the one that came with the package."""
+    for folder in (cache_folder(), PACKAGE):
+        for path in sorted(glob.glob(glob.escape(str(folder / binary_prefix())) + "*.so")):
+            if works(Path(path)):
+                return Path(path)
+    return None
 
 
 def cached_binary(works: Callable[[Path], bool] = Path.exists) -> Path:
-    """Build into the cache under a lock, unless another process has built one that `works`."""
+    """Build into the cache, unless another process has meanwhile built one that `works`."""
     if reason := unsupported_torch():
         raise RuntimeError(reason)
-    binary = cache_folder() / binary_name()
+    folder = cache_folder()
     try:
-        binary.parent.mkdir(parents=True, exist_ok=True)
-        # The kernel drops this lock when its holder dies, so a killed build blocks nobody.
-        with binary.with_suffix(".lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not works(binary):
-                for abandoned in binary.parent.glob(f"{binary.stem}.build-*"):
-                    shutil.rmtree(abandoned, ignore_errors=True)
-                compile_to(binary)
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / f"{binary_prefix()}.lock").open("a") as lock:
+            # The lock only saves work, so a file system without locks will do. The kernel drops it
+            # when its holder dies, so a killed build blocks nobody.
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            return existing_binary(works) or _build_in(folder)
     except OSError as error:
         raise RuntimeError(
-            f"torch_pool cannot build in {binary.parent}: {error}."
+            f"torch_pool cannot build in {folder}: {error}."
             " Set TORCH_EXTENSIONS_DIR to a folder that you can write to."
         ) from error
+
+
+def _build_in(folder: Path) -> Path:
+    for build in folder.glob("native-*.build-*"):
+        with contextlib.suppress(OSError):  # It may have ended just now, or be another user's.
+            if time.time() - build.stat().st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(build)
+    binary = folder / f"{binary_prefix()}-{uuid.uuid4().hex[:8]}.so"
+    compile_to(binary)
     return binary
 
 

@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import functools
 import importlib.util
+import sys
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -29,13 +30,22 @@ def native() -> _native.Module:
 
 @functools.cache
 def _load_once() -> _native.Module:
-    binary = cache.existing_binary()
-    if binary is None or not _loads(binary):
-        binary = cache.cached_binary(works=_loads)
-    module = _load(binary)
+    if reason := _missing_gil():
+        raise RuntimeError(reason)
+    module = _load(cache.existing_binary(_loads) or cache.cached_binary(_loads))
     if hasattr(module, "shut_down"):
         atexit.register(module.shut_down)
     return module
+
+
+def _missing_gil() -> str | None:
+    """A free-threaded Python turns the GIL on as it loads the module, unless it is told not to."""
+    if getattr(sys.flags, "gil", None) != 0:
+        return None
+    return (
+        "torch_pool needs the GIL, which keeps other threads away from memory while it moves."
+        " Run Python without PYTHON_GIL=0 and -X gil=0."
+    )
 
 
 def _loads(binary: Path) -> bool:
