@@ -81,8 +81,10 @@ class Roots:
 
     def boundaries(self) -> list[object]:
         """What must not be entered on the way from a variable, because it has a turn of its own."""
-        history = self._results.get("Out")
-        return [*namespaces(), *self._globals, *self._frames, sys.modules, self._shell, history]
+        notebook = (
+            [self._shell, self._shell.displayhook, self._results["Out"]] if self._shell else []
+        )
+        return [*namespaces(), *self._globals, *self._frames, sys.modules, *notebook]
 
     def in_order(self) -> Iterator[list[Root]]:
         yield list(self._of_the_user())
@@ -104,6 +106,8 @@ class Roots:
         if self._shell:  # It keeps a second reference to each, which `%reset` overlooks.
             hidden = list(self._shell.user_ns_hidden.items())
             yield [value for name, value in hidden if name.startswith("_")], place
+            latest = vars(self._shell.displayhook)
+            yield [latest.get(name) for name in ("_", "__", "___")], place
         yield vars(builtins).get("_"), Place("_", ", the last result at the prompt")
 
     def _of_modules(self) -> Iterator[Root]:
