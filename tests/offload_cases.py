@@ -12,6 +12,7 @@ from support import MIB
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torch_pool
+from torch_pool._offloading.steps import Steps
 from torch_pool._offloading.stopwatch import Stopwatch
 
 pytestmark = [
@@ -226,6 +227,21 @@ def test_memory_comes_back_within_two_steps(bench, way):
     with register_optimizer_step_post_hook(lambda *arguments: None):
         list(steps)
     assert (bench.stats().host_bytes, has_hooks()) == (0, False)
+
+
+def test_offload_off_brings_memory_back_after_offloading_has_stopped(bench, monkeypatch):
+    bench.limit(60 * MIB)
+    steps = jobs.large_model(bench.where)
+    for _ in range(3):
+        next(steps)
+    with monkeypatch.context() as patch:
+        patch.setattr(Steps, "before_call", lambda *arguments: 1 / 0)
+        with pytest.warns(UserWarning, match="stops offloading"):
+            next(steps)
+    assert bench.stats().host_bytes > 0
+    bench.guard.configure(offload="off", budget="off")
+    assert bench.stats().host_bytes == 0
+    assert next(steps).isfinite()
 
 
 def test_a_lower_budget_sheds_memory_at_once(bench):

@@ -74,8 +74,9 @@ class Offloader:
                 return
             while self._step_hooks:
                 self._step_hooks.pop().remove()
-            if self._hooks:
+            if self._hooks or self._has_failed:
                 self._sleep()
+                self._has_failed = False
 
     def report(self) -> Report:
         """It never waits for another thread, and gives the last figures instead."""
@@ -206,6 +207,7 @@ class Offloader:
         except Exception as error:
             self._has_failed = True
             self._remove_hooks()
+            self._call = None
             self._steps.streamer.end()
             warnings.warn(f"torch_pool stops offloading, and only spills: {error!r}", stacklevel=1)
 
