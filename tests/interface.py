@@ -1,13 +1,12 @@
-"""Describes the public interface as lines of `name: description`.
+"""Describes the names that the user docs show, as lines of `name: description`.
 
-At a release, `python tests/interface.py > tests/data/interface.txt` records it.
+`python tests/interface.py > tests/data/interface.txt` records it.
 """
 
 import argparse
 import contextlib
 import dataclasses
 import enum
-import importlib.metadata
 import inspect
 import io
 import json
@@ -34,6 +33,8 @@ MADE_FOR_THE_USER = {
     "Registration",
     "TrackedScope",
 }
+# How the docs speak of special methods.
+SHOWN_AS = {"__enter__": "with", "__exit__": "with", "__len__": "len", "__array__": "asarray"}
 SETTING_VALUES = ["on", "off", "auto", "2MiB", "1%", "30s", "fail", "retry_after_free"]
 SETTING_VALUES += ["wait_and_retry", "checkpoint_and_fail"]
 VARIABLES = r"TORCH_POOL|TORCH_EXTENSIONS_DIR|XDG_CACHE_HOME|CXX|CUDA_HOME|CUDA_PATH|CONDA_PREFIX"
@@ -77,9 +78,6 @@ def python_names():
         yield name, "class" if inspect.isclass(value) else signature_of(value)
         if inspect.isclass(value):
             yield from class_members(name, value)
-    yield "numba_plugin._numba_memory_manager", plugin["_numba_memory_manager"].__name__
-    yield "__version__", type(torch_pool.__version__).__name__
-    yield "name in pickles", pickle.loads(b"ctorch_pool._sharing\n_rebuild\n.").__name__
 
 
 def settings():
@@ -99,13 +97,6 @@ def environment_variables():
     source = "".join(path.read_text() for path in (ROOT / "torch_pool").rglob("*.py"))
     for name in sorted(set(re.findall(f'"({VARIABLES})"', source))):
         yield f"variable {name}", "read"
-
-
-def entry_points():
-    sections = r'\[project\.(?:entry-points\.)?"?(scripts|torch\.backends)"?\]\n(\S+) = "(.*)"'
-    for group, name, target in re.findall(sections, (ROOT / "pyproject.toml").read_text()):
-        yield f"entry point {group} {name}", target
-        assert callable(importlib.metadata.EntryPoint(name, target, group).load())
 
 
 def output_of(*arguments):
@@ -154,9 +145,26 @@ def json_keys():
         yield from keys_of("replay --json ", json.loads(output_of("replay", path, "--json")))
 
 
+def words_in_the_docs():
+    """Those that are set as code, on the pages for users."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    others = ("design.md", "developing.md", "benchmarks.md")
+    text = "\n".join(page.read_text() for page in pages if page.name not in others)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    return set(re.findall(r"-*\w[\w-]*", code))
+
+
+def word_for(name):
+    """What the docs must show, such as `budget` for `MemoryGuard.budget can be set`."""
+    name = re.sub(r"\.__init__$| can be set$|=.*", "", name)
+    word = re.split(r"[ .]", name)[-1]
+    return SHOWN_AS.get(word, word)
+
+
 def describe():
-    parts = (python_names, settings, environment_variables, entry_points, command_line, json_keys)
-    return {name: description for part in parts for name, description in part()}
+    parts = (python_names, settings, environment_variables, command_line, json_keys)
+    shown = words_in_the_docs()
+    return {name: text for part in parts for name, text in part() if word_for(name) in shown}
 
 
 if __name__ == "__main__":

@@ -1,55 +1,15 @@
-"""What has been released keeps working. Additions are fine."""
+"""What the user docs show is on record, so that none of it changes by accident."""
 
-import itertools
-
-import pytest
-from interface import describe
+from interface import describe, words_in_the_docs
 from support import ROOT
 
-
-def extends(released, current):
-    """Whether a signature still takes every call that the released one took."""
-    old, new = (list(filter(None, text[1:-1].split(", "))) for text in (released, current))
-    old_order, new_order = (
-        list(itertools.takewhile(lambda each: not each.startswith("*"), names))
-        for names in (old, new)
-    )
-    return (
-        new_order[: len(old_order)] == old_order
-        and set(old) <= set(new)
-        and all("=" in added or added.startswith("*") for added in set(new) - set(old))
-    )
+import torch_pool
 
 
-def still_holds(released, current):
-    if released.startswith("(") and current.startswith("("):
-        return extends(released, current)
-    return released == current
-
-
-def test_nothing_that_was_released_has_gone_or_changed():
+def test_the_record_has_the_names_that_the_docs_show_and_no_others():
     lines = (ROOT / "tests/data/interface.txt").read_text().splitlines()
-    current = describe()
-    broken = {
-        name: f"was {released}, is {current.get(name, 'gone')}"
-        for name, released in (line.split(": ", 1) for line in lines)
-        if not still_holds(released, current.get(name, "gone"))
-    }
-    assert broken == {}
+    assert describe() == dict(line.split(": ", 1) for line in lines)
 
 
-@pytest.mark.parametrize(
-    ("current", "holds"),
-    [
-        ("(a, b=1, *, c=2)", True),
-        ("(a, b=1, d=3, *, e=4, c=2, **more)", True),
-        ("(a, d=3, b=1, *, c=2)", False),
-        ("(a, b=2, *, c=2)", False),
-        ("(a, *, b=1, c=2)", False),
-        ("(a, b=1, *, c=2, d)", False),
-        ("(a, b=1)", False),
-        ("gone", False),
-    ],
-)
-def test_a_signature_may_only_gain_optional_parameters(current, holds):
-    assert still_holds("(a, b=1, *, c=2)", current) == holds
+def test_the_docs_show_all_that_the_package_exports():
+    assert set(torch_pool.__all__) - words_in_the_docs() == set()

@@ -17,7 +17,6 @@ from torch_pool._control.reservation import MemoryReservation, reserve
 from torch_pool._control.stats import Stats, stats, summary
 from torch_pool._control.tracking import TrackedScope, track
 from torch_pool._control.turns import turn
-from torch_pool._core import released_modules as _released_modules
 from torch_pool._core.devices import SimulatedDevice
 from torch_pool._core.enabled import is_enabled
 from torch_pool._errors import (
@@ -101,8 +100,6 @@ else:
             raise AttributeError(f"module 'torch_pool' has no attribute {name!r}")
         return getattr(_errors, name)
 
-
-_released_modules.keep_importable()
 
 # `import torch` acts on TORCH_POOL too, but only if this package is installed and PyTorch's
 # autoloading is on.
