@@ -1,5 +1,6 @@
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,6 +37,17 @@ def test_without_a_gpu():
     assert re.search(rf"ok +PyTorch +{re.escape(torch.__version__)}", result.stdout)
     assert re.search(r"ok +binary", result.stdout)
     assert re.search(r"problem +GPU .*--simulate", result.stdout)
+
+
+@pytest.mark.parametrize("way", ["script", "module"])
+def test_a_bad_variable_is_a_problem(installed, way):
+    script = Path(installed["env"]["PYTHONPATH"], "bin/torch-pool")
+    command = [script] if way == "script" else [sys.executable, "-u", "-m", "torch_pool"]
+    env = installed["env"] | {"TORCH_POOL": "budget=24"}
+    result = run(*command, "doctor", env=env, cwd=installed["cwd"], check=False)
+    assert result.returncode == 1
+    assert re.search(r"problem +TORCH_POOL +budget: '24' has no unit", result.stdout)
+    assert "Traceback" not in result.stderr
 
 
 def test_an_old_driver_that_refuses_rdma_still_maps_pages(fake_driver):

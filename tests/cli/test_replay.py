@@ -1,13 +1,15 @@
 import gzip
 import json
 import lzma
+import re
 import subprocess
 import sys
 
 import pytest
-from support import GIB, MIB, ROOT, run
+from support import GIB, MIB, ROOT, python, run
 
 from torch_pool._cli import main
+from torch_pool._loader.extension import native
 from torch_pool._tracing.jobs import SHIPPED, read_trace
 
 TRACE = f"a {10 * GIB} 0\na {GIB} 0\nf 0\ns\na {4 * GIB} 0\nu 2 7\na {11 * GIB} 0\ns\n"
@@ -49,6 +51,50 @@ def test_capacity_and_settings_apply(replay):
     assert not replay(TRACE, "--set", "budget=15g")["fits"]
     assert "no meaning in a replay" in replay(TRACE, "--set", "reserve=1g")
     assert "unknown unit" in replay(TRACE, "--capacity", "16 gigs")
+    assert "--capacity: '16' has no unit" in replay(TRACE, "--capacity", "16")
+
+
+@pytest.mark.parametrize("limit", [["--capacity", "12g"], ["--set", "budget=12g"]])
+def test_it_suggests_only_settings_that_it_takes(replay, limit):
+    words = re.findall(r"(\w+)(=\w+)?", replay(TRACE, *limit)["error"])
+    suggested = [name + value for name, value in words if value]
+    assert suggested
+    assert all(replay(TRACE, *limit, "--set", each)["events_replayed"] > 6 for each in suggested)
+    assert not {"offload", "reserve", "on_oom"} & {name for name, _ in words}
+
+
+def test_a_simulation_shows_the_modelled_time_and_not_its_own(capsys):
+    main(["replay", "offload_streams", "--simulate", "--json"])
+    modelled = json.loads(capsys.readouterr().out)["modelled_driver_ms"]
+    main(["replay", "offload_streams", "--simulate"])
+    times = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ms")]
+    assert times == [f"modelled driver time: {modelled:,.1f} ms"]
+
+
+@pytest.mark.parametrize(
+    ("available", "cause"), [(MIB, "reading it takes about"), (64 * MIB, "the input is too large")]
+)
+def test_a_trace_too_large_for_the_host_is_refused(replay, monkeypatch, available, cause):
+    monkeypatch.setattr(native(), "available_host_memory", lambda: available)
+    assert cause in replay("a 1 0\n" * 200_000)
+
+
+@pytest.mark.parametrize("line", ["s\n", "a 1 0\n"], ids=["in reading", "in replaying"])
+def test_a_limit_on_the_process_gives_a_refusal_too(tmp_path, line):
+    code = """
+    import resource, sys
+    from torch_pool._cli import main
+    from torch_pool._loader.extension import native
+    native()
+    size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (size + (256 << 20), resource.RLIM_INFINITY))
+    sys.exit(main(["replay", sys.argv[1], "--simulate"]))
+    """
+    path = tmp_path / "job.trace"
+    path.write_text("a 1 0\n" + line * (12_000_000 // len(line)))
+    result = python(code, path, check=False)
+    assert result.returncode == 2
+    assert result.stderr.endswith("error: the input is too large for this host's memory\n")
 
 
 def test_lagging_streams_keep_their_memory(replay):

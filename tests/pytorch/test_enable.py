@@ -43,6 +43,15 @@ def test_the_variable_without_a_gpu_warns_once(installed, imports):
     assert result.stderr.count("UserWarning: TORCH_POOL is set, but has no effect") == 1
 
 
+@pytest.mark.parametrize("imports", ["torch", "torch_pool"])
+def test_a_bad_variable_ends_in_its_own_message(installed, imports):
+    env = installed["env"] | {"TORCH_POOL": "budget=24"}
+    result = python(f"import {imports}", env=env, cwd=installed["cwd"], check=False)
+    assert result.returncode == 1
+    assert "TORCH_POOL: budget: '24' has no unit" in result.stderr.splitlines()[-1]
+    assert "AUTOLOAD" not in result.stderr
+
+
 def test_an_installed_package_stays_unloaded_without_the_variable(installed):
     code = "import sys, torch; print([m for m in sys.modules if 'torch_pool' in m])"
     assert python(code, **installed).stdout == "['_torch_pool_autoload']\n"

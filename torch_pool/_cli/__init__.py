@@ -37,13 +37,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     # Importing PyTorch warns if NumPy is missing, but no command needs it.
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
+    # The variable is for jobs. Left in place, it would act when a command imports PyTorch.
+    variable = os.environ.pop("TORCH_POOL", "")
     runners: dict[str, Callable[[argparse.Namespace], int]] = {
         "replay": replay.run,
         "plot": plot.run,
         "explain": explain.run,
         "top": top.run,
         "trim": trim.run,
-        "doctor": lambda _: doctor.run(),
+        "doctor": lambda _: doctor.run(variable),
     }
     try:
         status = runners[arguments.command](arguments)
@@ -58,4 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except (ValueError, RuntimeError) as error:
         print(f"torch-pool: error: {error}", file=sys.stderr)
+        return 2
+    except MemoryError:
+        print("torch-pool: error: the input is too large for this host's memory", file=sys.stderr)
         return 2

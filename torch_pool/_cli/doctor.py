@@ -9,6 +9,7 @@ from importlib import metadata
 
 import torch_pool
 from torch_pool._core.gpus import missing_cuda
+from torch_pool._core.settings import parse_variable
 from torch_pool._core.sizes import format_size
 from torch_pool._loader import cache, compiler
 from torch_pool._loader.extension import native
@@ -21,16 +22,16 @@ class Finding:
     verdict: str = "ok"  # Or "note" for a limit, or "problem" if torch_pool cannot run.
 
 
-def run() -> int:
-    """Print what was found. Returns 1 if torch_pool cannot be enabled here."""
+def run(variable: str) -> int:
+    """Print what was found. Returns 1 if torch_pool cannot be enabled with TORCH_POOL=variable."""
     healthy = True
-    for finding in _findings():
+    for finding in _findings(variable):
         print(f"{finding.verdict:<8}{finding.topic:<17}{finding.text}", flush=True)
         healthy &= finding.verdict != "problem"
     return 0 if healthy else 1
 
 
-def _findings() -> Iterator[Finding]:
+def _findings(variable: str) -> Iterator[Finding]:
     import torch
 
     yield Finding("torch_pool", f"{torch_pool.__version__}, Python {platform.python_version()}")
@@ -46,6 +47,7 @@ def _findings() -> Iterator[Finding]:
         yield _check("CUDA headers", _header_folders, verdict)
     build = _check("binary", lambda: native().__file__, "problem")
     yield build
+    yield _variable(variable)
     yield from _environment()
     if reason := missing_cuda():
         yield Finding("GPU", f"{reason}. `replay --simulate` works without one.", "problem")
@@ -71,15 +73,21 @@ def _driver_version() -> str:
     return f"supports CUDA {major}.{minor}"
 
 
-def _environment() -> Iterator[Finding]:
+def _variable(value: str) -> Finding:
+    try:
+        parse_variable(value)
+    except ValueError as error:
+        return Finding("TORCH_POOL", str(error).removeprefix("TORCH_POOL: "), "problem")
     if not metadata.entry_points(group="torch.backends", name="torch_pool"):
         advice = "the package is not installed; run `pip install .`, or import torch_pool"
-        yield Finding("TORCH_POOL", f"has no effect on its own: {advice}", "note")
     elif os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         advice = "unset TORCH_DEVICE_BACKEND_AUTOLOAD, or import torch_pool"
-        yield Finding("TORCH_POOL", f"has no effect on its own: {advice}", "note")
     else:
-        yield Finding("TORCH_POOL", os.environ.get("TORCH_POOL") or "unset")
+        return Finding("TORCH_POOL", value or "unset")
+    return Finding("TORCH_POOL", f"has no effect on its own: {advice}", "note")
+
+
+def _environment() -> Iterator[Finding]:
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         if os.environ.get(name):
             advice = "of its device options, only per_process_memory_fraction applies"

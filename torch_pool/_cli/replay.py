@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,10 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch_pool._cli.snapshot_notes import about_snapshot
 from torch_pool._cli.terminal import print_table, progress
-from torch_pool._control.stats import Stats, format_activity, format_stats, memory_rows
+from torch_pool._control.stats import (
+    Stats,
+    format_activity,
+    format_memory,
+    format_time,
+    memory_rows,
+)
 from torch_pool._core.gpus import missing_cuda
 from torch_pool._core.settings import parse_assignments, to_native
-from torch_pool._core.sizes import GIB, MIB, Size, format_size, parse_size
+from torch_pool._core.sizes import GIB, MIB, Size, format_size, parse_limit
 from torch_pool._loader.extension import native
 from torch_pool._tracing import jobs
 from torch_pool._tracing.jobs import Job
@@ -25,6 +33,9 @@ if TYPE_CHECKING:
 _SIMULATED_CAPACITY = 80 * GIB
 _LARGEST_CAPACITY = 8 << 40
 _PAGE = 2 * MIB
+# A replay looks at the host's memory after so many reports of progress, and leaves it so much.
+_CALLS_PER_LOOK = 8
+_SPARE = 128 * MIB
 _NOT_FOR_A_REPLAY = {"reserve", "on_oom", "oom_timeout", "pinned", "trace", "growth_warning"}
 _NOT_FOR_A_REPLAY |= {"offload", "cooperate", "priority"}
 
@@ -51,7 +62,15 @@ class Conditions:
         self, job: Job, label: str = "Replaying", portrays: bool = False
     ) -> _native.ReplayResult:
         """The native result of one replay, on a pool of its own."""
-        with progress(label, len(job.trace)) as advance:
+        with progress(label, len(job.trace)) as show:
+            calls = itertools.count(1)
+
+            def advance(done: int) -> None:
+                show(done)
+                # Each live block takes memory, and the kernel would end the process silently.
+                if next(calls) % _CALLS_PER_LOOK == 0 and native().available_host_memory() < _SPARE:
+                    raise MemoryError
+
             if not self.simulate:
                 settings = to_native({"budget": self.capacity, **self.settings})
                 return native().replay(job.trace, 0, settings, advance)
@@ -89,7 +108,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def conditions_from(arguments: argparse.Namespace, simulate: bool) -> Conditions:
-    capacity = None if arguments.capacity is None else parse_size(arguments.capacity)
+    try:
+        capacity = None if arguments.capacity is None else parse_limit(arguments.capacity)
+    except ValueError as error:
+        raise ValueError(f"--capacity: {error}") from None
     return Conditions(simulate, capacity, parse_assignments(arguments.set), arguments.lag)
 
 
@@ -108,9 +130,11 @@ def run(arguments: argparse.Namespace) -> int:
     print(*_findings(job.name, report), sep="\n")
     if sys.stdout.isatty():
         print_table("", ["", "now", "peak", ""], memory_rows(stats))
-        print(format_activity(stats))
     else:
-        print(format_stats(stats))
+        print(format_memory(stats))
+    print(format_activity(stats))
+    modelled = f"modelled driver time: {report['modelled_driver_ms']:,.1f} ms"
+    print(modelled if conditions.simulate else format_time(stats))
     return 0
 
 
@@ -139,10 +163,16 @@ def replay(job: Job, conditions: Conditions) -> tuple[dict[str, Any], Stats]:
         "driver_calls_by_step": result.driver_calls_by_step,
         "stream_waits": stats.stream_waits,
         "host_waits": stats.host_waits,
-        "error": result.out_of_memory,
+        "error": result.out_of_memory and _without_refused_advice(result.out_of_memory),
         "snapshot": job.snapshot,
     }
     return report, stats
+
+
+def _without_refused_advice(error: str) -> str:
+    """The pool writes its message for a job, which has more settings than a replay takes."""
+    sentences = re.split(r"(?<=\.) (?=[A-Z])", error)
+    return " ".join(s for s in sentences if _NOT_FOR_A_REPLAY.isdisjoint(re.findall(r"\w+", s)))
 
 
 def smallest_capacity(job: Job, conditions: Conditions) -> int | None:

@@ -15,7 +15,7 @@ from torch_pool._core import nccl
 from torch_pool._core.devices import Device, DeviceLike, resolve
 from torch_pool._core.enabled import is_enabled
 from torch_pool._core.settings import parse_settings
-from torch_pool._core.sizes import MIB, parse_duration
+from torch_pool._core.sizes import MIB, parse_duration, parse_limit
 from torch_pool._loader.extension import native
 from torch_pool._offloading.setting import follow_offload_setting, prepare_offloading
 
@@ -74,11 +74,11 @@ class MemoryGuard:
         self._configure(settings)
 
     def _configure(self, settings: dict[str, object]) -> None:
-        if "pinned" in settings:
-            raise ValueError("pinned memory serves every device; pass that setting to enable()")
-        if "growth_warning" in settings:
-            raise ValueError("growth_warning covers every device; pass that setting to enable()")
         parsed = parse_settings(settings)
+        if "pinned" in parsed:
+            raise ValueError("pinned memory serves every device; pass that setting to enable()")
+        if "growth_warning" in parsed:
+            raise ValueError("growth_warning covers every device; pass that setting to enable()")
         self._device.warn_unless_enabled("tensors are not covered by these settings", stacklevel=3)
         if is_enabled() and not self._device.is_simulated:
             parsed = nccl.registration.make_safe(parsed)
@@ -193,7 +193,7 @@ class MemoryGuard:
         seconds = parse_duration(interval)
         if not 0 < seconds <= 86_400:
             raise ValueError(f"the interval must be more than zero and at most a day: {interval!r}")
-        self._core.start_watchdog(self._device.bytes_of(threshold), seconds)
+        self._core.start_watchdog(parse_limit(threshold).of(self._core.capacity), seconds)
 
     def stop_watchdog(self) -> None:
         self._core.stop_watchdog()

@@ -65,4 +65,4 @@ def reserve(
     """
     target = resolve(device)
     target.warn_unless_enabled("tensors cannot use this reservation", stacklevel=2)
-    return MemoryReservation(target, target.positive_bytes_of(size), parse_duration(timeout or 0))
+    return MemoryReservation(target, target.positive_limit_of(size), parse_duration(timeout or 0))

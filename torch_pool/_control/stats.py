@@ -64,7 +64,8 @@ def summary(device: DeviceLike = None) -> str:
     """The same statistics as a table to print."""
     current = stats(device)
     where = resolve(device) if isinstance(device, SimulatedDevice) else f"GPU {current.device}"
-    return f"torch_pool on {where}\n{format_stats(current)}"
+    parts = (format_memory(current), format_activity(current), format_time(current))
+    return "\n".join([f"torch_pool on {where}", *parts])
 
 
 def memory_rows(s: Stats) -> list[tuple[str, str, str, str]]:
@@ -99,12 +100,16 @@ def format_activity(s: Stats) -> str:
     ) + (f"\ndriver errors ignored: {s.ignored_driver_errors:,}" if s.ignored_driver_errors else "")
 
 
-def format_stats(s: Stats) -> str:
+def format_memory(s: Stats) -> str:
     rows = (f"{name:<9}{now:>13}{peak:>13}  {text}" for name, now, peak, text in memory_rows(s))
+    return "\n".join([f"{'now':>22}{'peak':>13}", *rows])
+
+
+def format_time(s: Stats) -> str:
     time = f"time in driver calls: {s.driver_microseconds / 1000:,.1f} ms"
     if s.offload_step_bytes or s.offload_step_microseconds:
         time += (
             f"\noffloading in the last step: {format_size(s.offload_step_bytes)} moved,"
             f" {s.offload_step_microseconds / 1000:,.1f} ms lost"
         )
-    return "\n".join([f"{'now':>22}{'peak':>13}", *rows, format_activity(s), time])
+    return time

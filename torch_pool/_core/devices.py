@@ -11,7 +11,7 @@ from torch_pool import _errors
 from torch_pool._core.enabled import is_enabled
 from torch_pool._core.gpus import gpu_count, missing_cuda
 from torch_pool._core.settings import parse_settings, to_native
-from torch_pool._core.sizes import TOO_LARGE, format_size, parse_size
+from torch_pool._core.sizes import TOO_LARGE, format_size, parse_limit, parse_size
 from torch_pool._errors import InvalidSizeError
 from torch_pool._loader.extension import native
 
@@ -63,6 +63,13 @@ class Device:
             raise InvalidSizeError("the size must be more than zero")
         return count
 
+    def positive_limit_of(self, size: object) -> int:
+        """The same, but it refuses a number without a unit that is too small to be meant."""
+        try:
+            return self.positive_bytes_of(parse_limit(size).of(self.core.capacity))
+        except ValueError as error:
+            raise InvalidSizeError(str(error)) from None
+
     def __str__(self) -> str:
         return "a simulated device" if self.is_simulated else f"GPU {self.ordinal}"
 
@@ -76,7 +83,7 @@ class SimulatedDevice:
     """
 
     def __init__(self, capacity: int | str, **settings: object) -> None:
-        size = parse_size(capacity).bytes
+        size = parse_limit(capacity).bytes
         if size == 0:
             raise ValueError(f"a simulated device needs a size such as 16GiB, not {capacity!r}")
         parsed = parse_settings(settings)

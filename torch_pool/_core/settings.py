@@ -5,13 +5,33 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 
-from torch_pool._core.sizes import GIB, MIB, Size, parse_duration, parse_share, parse_size
+from torch_pool._core.sizes import (
+    GIB,
+    MIB,
+    TOO_LARGE,
+    Size,
+    parse_duration,
+    parse_limit,
+    parse_share,
+)
 from torch_pool._loader.extension import native
 
 _SWITCHES = dict.fromkeys(("1", "on", "true", "yes"), True) | dict.fromkeys(
     ("0", "off", "false", "no"), False
 )
 _POLICIES = ("fail", "retry_after_free", "wait_and_retry", "checkpoint_and_fail")
+_OFF = ("off", "none", "false", "no")
+# A share in one of these is of the host's available memory.
+_ON_THE_HOST = ("spill", "offload")
+# Blanks and colons separate two settings only before a name, since a value may have them too.
+_SEPARATOR = re.compile(r"[,;\n]|(?<=[^\s=:])(?:\s+(?=\w+\s*[=:])|:(?=\w+\s*=))")
+_ASSIGNMENT = re.compile(r"([^=:]*)[=:](.*)", re.DOTALL)
+# No shell takes the quotes off in a file of variables, as for Docker.
+_PADDING = " \t\r\n\"'"
+_PYTORCHS_OPTIONS = re.compile(
+    r"backend|expandable_segments|garbage_collection_threshold|graph_capture_\w+|\w+_size_mb"
+    r"|max_non_split_rounding_mb|per_process_memory_fraction|pinned_\w+|roundup_\w+"
+)
 
 
 def _word(value: object) -> str:
@@ -31,7 +51,7 @@ def _parse_switch(value: object) -> bool:
 def _parse_page_size(value: object) -> int | None:
     if _word(value) in ("auto", "none"):
         return None
-    size = parse_size(value).bytes
+    size = parse_limit(value).bytes
     if not 0 < size <= GIB or size % (2 * MIB) != 0:
         raise ValueError(f"{value!r} must be auto, or a multiple of 2MiB up to 1GiB")
     return size
@@ -42,7 +62,17 @@ def _parse_slack(value: object) -> float | None:
 
 
 def _parse_cap(value: object) -> Size | None:
-    return None if _word(value) in ("off", "none") else parse_size(value)
+    return None if _word(value) in _OFF else parse_limit(value)
+
+
+def _parse_host_cap(value: object) -> Size | None:
+    # Unlike the other words for on, `1` may be a size that lacks its unit.
+    if _word(value) in _SWITCHES and _word(value) != "1":
+        return Size(share=0.5) if _SWITCHES[_word(value)] else None
+    try:
+        return _parse_cap(value)
+    except ValueError as error:
+        raise ValueError(f"{error}. `on` takes half of the host's available memory") from None
 
 
 def _parse_headroom(value: object) -> Size | None:
@@ -89,8 +119,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "headroom": _parse_headroom,
     "on_oom": _parse_policy,
     "oom_timeout": parse_duration,
-    "spill": _parse_cap,
-    "offload": _parse_cap,
+    "spill": _parse_host_cap,
+    "offload": _parse_host_cap,
     "cooperate": _parse_switch,
     "priority": _parse_priority,
     "pinned": _parse_switch,
@@ -99,15 +129,23 @@ _PARSERS: dict[str, Callable[[object], object]] = {
 }
 
 
+def _known_name(typed: str) -> str:
+    name = _word(typed).replace("-", "_")
+    if name in _PARSERS:
+        return name
+    if _PYTORCHS_OPTIONS.fullmatch(name):
+        raise ValueError(f"{typed!r} is an option of PyTorch's; it goes in PYTORCH_CUDA_ALLOC_CONF")
+    raise ValueError(
+        f"unknown setting {typed!r}; did you mean {_nearest(name, _PARSERS)!r}?"
+        f" The settings are {', '.join(_PARSERS)}."
+    )
+
+
 def parse_settings(given: Mapping[str, object]) -> dict[str, object]:
     """Check each name, and turn each value into its type."""
     parsed = {}
-    for name, value in given.items():
-        if name not in _PARSERS:
-            raise ValueError(
-                f"unknown setting {name!r}; did you mean {_nearest(name.lower(), _PARSERS)!r}?"
-                f" The settings are {', '.join(_PARSERS)}."
-            )
+    for typed, value in given.items():
+        name = _known_name(typed)
         try:
             parsed[name] = _PARSERS[name](value)
         except (TypeError, ValueError) as error:
@@ -116,20 +154,30 @@ def parse_settings(given: Mapping[str, object]) -> dict[str, object]:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
-    """Read texts such as `slack=1%,page_size=2MiB`. A later value replaces an earlier one."""
+    """Read texts such as `slack=1%,page_size=2MiB` or `slack:1%;page_size:2MiB`.
+
+    A later value replaces an earlier one.
+    """
     given = {}
-    for item in ",".join(assignments).split(","):
-        name, equals, value = item.partition("=")
-        if equals:
-            given[name.strip()] = value
-        elif item.strip():
-            raise ValueError(f"{item.strip()!r} is not of the form NAME=VALUE, such as slack=1%")
+    for item in _SEPARATOR.split(",".join(assignments)):
+        if match := _ASSIGNMENT.fullmatch(item):
+            given[_known_name(match[1].strip(_PADDING))] = match[2].strip(_PADDING)
+        elif item.strip(_PADDING):
+            raise ValueError(
+                f"{item.strip()!r} is not of the form NAME=VALUE, such as slack=1.5%."
+                " A comma or a semicolon ends a setting."
+            )
     return parse_settings(given)
 
 
 def settings_from_environment() -> dict[str, object] | None:
     """What TORCH_POOL asks for, or None if it is unset or off."""
-    text = os.environ.get("TORCH_POOL", "").strip() or "off"
+    return parse_variable(os.environ.get("TORCH_POOL", ""))
+
+
+def parse_variable(value: str) -> dict[str, object] | None:
+    """The same for a value that TORCH_POOL might have."""
+    text = value.strip(_PADDING) or "off"
     if _word(text) in _SWITCHES:
         return {} if _SWITCHES[_word(text)] else None
     try:
@@ -143,7 +191,10 @@ def to_native(settings: Mapping[str, object]) -> dict[str, object]:
     apart = ("pinned", "trace", "growth_warning")
     result = {name: value for name, value in settings.items() if name not in apart}
     for name, value in settings.items():
-        if isinstance(value, Size):
+        if isinstance(value, Size) and name in _ON_THE_HOST:
+            available = min(native().available_host_memory(), TOO_LARGE)
+            result[name] = native().Quantity(value.of(available), 0)
+        elif isinstance(value, Size):
             result[name] = native().Quantity(value.bytes, value.share)
         elif name == "on_oom":
             result[name] = getattr(native().OomPolicy, str(value))

@@ -17,12 +17,17 @@ _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
-_TIME_UNITS = {"": 1, "s": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600}
+_TIME_UNITS = (
+    {"ms": 0.001}
+    | dict.fromkeys(("", "s", "sec", "second", "seconds"), 1)
+    | dict.fromkeys(("m", "min", "minute", "minutes"), 60)
+    | dict.fromkeys(("h", "hour", "hours"), 3600)
+)
 
 
 @dataclass(frozen=True)
 class Size:
-    """A number of bytes, or a share of whichever device it is applied to."""
+    """A number of bytes, or a share of whichever memory it is applied to."""
 
     bytes: int = 0
     share: float = 0.0
@@ -57,6 +62,17 @@ def parse_size(value: object) -> Size:
     if size >= TOO_LARGE:
         raise ValueError(f"{value!r} is larger than any device")
     return Size(bytes=size)
+
+
+def parse_limit(value: object) -> Size:
+    """A size for part of a whole device or host, where `24` cannot have been meant as bytes."""
+    size = parse_size(value)
+    if 0 < size.bytes < MIB and _split(value, "")[1] == "":
+        likely = f"{size.bytes}{'GiB' if size.bytes < KIB else 'MiB'}"
+        raise ValueError(
+            f"{value!r} has no unit, and would be {size.bytes} B; add one, as in {likely}"
+        )
+    return size
 
 
 def parse_share(value: object) -> float:

@@ -1,6 +1,8 @@
 """Turning the allocator on."""
 
 import functools
+import os
+import sys
 import threading
 import warnings
 from typing import cast
@@ -62,12 +64,20 @@ def enable(**settings: object) -> None:
 
 def enable_from_environment() -> None:
     """Enable if TORCH_POOL says so. Without a GPU, only warn: `import torch` must still work."""
-    if is_enabled() or settings_from_environment() is None:
+    if is_enabled() or _is_the_command() or settings_from_environment() is None:
         return
     if reason := missing_cuda():
         _warn_once(f"TORCH_POOL is set, but has no effect: {reason}.")
     else:
         enable()
+
+
+def _is_the_command() -> bool:
+    """`torch-pool` runs no job, and has to start under a bad TORCH_POOL in order to report it."""
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m":  # Python is still looking for the module that it is to run.
+        return sys.orig_argv[-len(sys.argv) :][0] in ("torch_pool", "-mtorch_pool")
+    return os.path.basename(program) == "torch-pool"
 
 
 @functools.cache

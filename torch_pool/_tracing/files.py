@@ -20,6 +20,9 @@ _Unpacker = Callable[[Any], Any]
 _STEP = 4 * MIB
 _HEAD = 1024
 _MOST_LAYERS = 4
+# The memory that reading takes at its peak: the bytes and their text, and then the parsed events.
+_COPIES = 3
+_BYTES_PER_LINE = 64
 _PICKLES = (b"\x80", b"(d", b"(l", b"}", b"]")  # Protocol 2 and later, then 0, then 1.
 _UNREADABLE = {
     b"\x28\xb5\x2f\xfd": "is compressed with zstd; unpack it first",
@@ -93,15 +96,22 @@ def _unpacked(source: Any) -> bytes:
 
 
 def _measure(content: Any) -> int:
-    size, is_trace = 0, True
+    size, lines, is_trace = 0, 0, True
+    available = native().available_host_memory()
     while part := content.read(_STEP):
         is_trace &= size > 0 or not (is_snapshot(part) or _unpacker_for(part))
         size += len(part)
         if size > native().LARGEST_TRACE:
             raise ValueError(f"holds more than {format_size(native().LARGEST_TRACE)}")
+        lines += part.count(b"\n") or part.count(b"\r")
         # A whole part without a line break is an error. Stop here; the parser reports the line.
         if is_trace and len(part) == _STEP and b"\n" not in part and b"\r" not in part:
             break
+    if (need := _COPIES * size + (_BYTES_PER_LINE * lines if is_trace else 0)) > available:
+        raise ValueError(
+            f"is too large for this host's memory: reading it takes about {format_size(need)},"
+            f" and {format_size(available)} is available"
+        )
     return size
 
 
