@@ -31,7 +31,7 @@ def test_the_map_joins_neighbours_and_shortens_holes():
 
 @pytest.mark.parametrize(
     ("capacity", "title"),
-    [("2GiB", "1.30 GiB held for 1.28 GiB live"), ("1GiB", "out of memory"), ("1", "0 B held")],
+    [("2GiB", "1.30 GiB held for 1.28 GiB live"), ("1GiB", "out of memory"), ("1B", "0 B held")],
 )
 def test_the_picture_says_what_happened(tmp_path, capacity, title):
     output = tmp_path / "job.svg"
