@@ -36,6 +36,8 @@ void interruptible_sleep(Seconds time);
 /// Its `hold_other_threads` and `team`.
 bool hold_other_threads(const std::function<void()>& step);
 std::uint64_t distributed_team();
+/// Whether this thread is inside that step, and so must keep the GIL.
+bool is_holding_other_threads();
 
 /// Ends the trace that the pool is recording, if any, and begins one in `path`, if given.
 void record_trace(Pool& pool, const std::optional<std::string>& path);

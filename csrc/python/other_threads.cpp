@@ -61,7 +61,11 @@ bool is_the_only_backward_thread() {
   return gpus_in_use <= 1;
 }
 
+thread_local bool holds_other_threads = false;
+
 }  // namespace
+
+bool is_holding_other_threads() { return holds_other_threads; }
 
 bool hold_other_threads(const std::function<void()>& step) {
   const py::gil_scoped_acquire gil;
@@ -80,6 +84,8 @@ bool hold_other_threads(const std::function<void()>& step) {
       return false;
     }
   }
+  holds_other_threads = true;
+  const OnExit end([] { holds_other_threads = false; });
   step();
   return true;
 }
