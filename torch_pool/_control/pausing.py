@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch_pool._core import nccl
 from torch_pool._core.devices import Device, DeviceLike, resolve
 from torch_pool._core.sizes import format_size, parse_duration
 from torch_pool._loader.extension import native
@@ -37,8 +36,6 @@ def pause(tag: str | None = None, *, keep: bool = True, device: DeviceLike = Non
         OutOfMemoryError: if the host has no room for the contents.
     """
     tag, target = _checked(tag), _target(device)
-    if not target.is_simulated:
-        nccl.registration.warn_before_pause()
     released, unmovable = target.core.pause(tag, bool(keep), target.current_stream())
     if unmovable:
         warnings.warn(
