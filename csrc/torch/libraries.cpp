@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <sstream>
 #include <string_view>
 
@@ -35,9 +36,17 @@ void Libraries::tell(bool memory_is_mapped) {
   }
   text += name + (memory_is_mapped ? ":True" : ":False");
   c10::CachingAllocator::AcceleratorAllocatorConfig::instance().parseArgs(text);
+  memory_is_mapped_ = memory_is_mapped;
   const std::scoped_lock lock(mutex_);
   given_ = given;
   told_ = text;
+}
+
+void Libraries::before_capture() const {
+  constexpr const char* kName = "NCCL_GRAPH_REGISTER";
+  const char* value = std::getenv(kName);
+  const bool is_off = value != nullptr && std::string_view(value) == "0";
+  if (memory_is_mapped_ && !is_off) setenv(kName, "0", 1);
 }
 
 std::string Libraries::options_as_given() {

@@ -1,6 +1,7 @@
 """What torch_pool does about the variables that make NCCL register memory."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,27 +23,60 @@ def make_safe(monkeypatch, tmp_path):
     return nccl.registration.make_safe
 
 
-@pytest.mark.parametrize("settings", [{}, {"virtual_memory": False}])
-def test_graph_registration_is_off_unless_the_user_chose(make_safe, settings):
-    assert make_safe(settings) == settings
+@pytest.fixture
+def started(monkeypatch):
+    """NCCL is in use. A test sets `captured` if a graph has been captured too."""
+    state = SimpleNamespace(captured=False)
+    state.may_have_captured = lambda: state.captured
+    monkeypatch.setattr(torch.distributed.distributed_c10d, "_backend", "nccl")
+    monkeypatch.setattr(nccl, "native", lambda: state)
+    return state
+
+
+def test_graph_registration_is_switched_off(make_safe):
+    assert make_safe({}) == {}
     assert os.environ[GRAPHS] == "0"
 
 
-def test_a_users_choice_stays_and_is_warned_of_once_there_are_pages(make_safe):
+def test_a_users_choice_stays_only_until_there_are_pages(make_safe):
     os.environ[GRAPHS] = "1"
     make_safe({"virtual_memory": False})
     make_safe({})
-    with pytest.warns(UserWarning, match="may give wrong results"):
-        make_safe({"virtual_memory": True})
-    make_safe({})
     assert os.environ[GRAPHS] == "1"
+    with pytest.warns(UserWarning, match=f"has set {GRAPHS} to 0"):
+        assert make_safe({"virtual_memory": True}) == {"virtual_memory": True}
+    assert os.environ[GRAPHS] == "0"
 
 
-def test_a_choice_in_nccls_own_file_stays_too(make_safe, tmp_path):
+def test_a_choice_in_nccls_own_file_is_overridden_too(make_safe, tmp_path):
     (tmp_path / "nccl.conf").write_text(f"# {GRAPHS}=0\nNCCL_DEBUG=WARN\n{GRAPHS}=1\n")
-    with pytest.warns(UserWarning, match="may give wrong results"):
+    with pytest.warns(UserWarning, match=f"has set {GRAPHS} to 0"):
         make_safe({})
-    assert GRAPHS not in os.environ
+    assert os.environ[GRAPHS] == "0"
+
+
+def test_a_process_group_from_before_keeps_the_pages(make_safe, started):
+    nccl.registration.note_late_start()
+    assert make_safe({}) == {}
+    assert os.environ[GRAPHS] == "0"
+    started.captured = True
+    assert make_safe({}) == {}
+
+
+@pytest.mark.parametrize("cause", ["a capture", "no local registration"])
+def test_there_are_no_pages_if_nccl_may_have_chosen_to_register_them(make_safe, started, cause):
+    if cause == "a capture":
+        started.captured = True
+    else:
+        os.environ["NCCL_LOCAL_REGISTER"] = "0"
+    with pytest.warns(UserWarning, match="before init_process_group"):
+        assert make_safe({}) == {"virtual_memory": False}
+    assert make_safe({"virtual_memory": True}) == {"virtual_memory": False}
+
+
+def test_an_earlier_capture_does_no_harm_if_registration_was_off(make_safe, started):
+    started.captured, os.environ[GRAPHS] = True, "0"
+    assert make_safe({}) == {}
 
 
 @pytest.mark.parametrize("variable", [HOOK, OLD_HOOK])
@@ -72,12 +106,3 @@ def test_a_guard_cannot_turn_paging_on_under_the_hook(pretend_gpu, monkeypatch):
         torch_pool.guard(0).configure(virtual_memory=True)
     _pointer = torch_pool.DevicePtr.alloc("8MiB", 0)
     assert pretend_gpu.core.stats()["pages_created"] == 0
-
-
-def test_a_pause_warns_if_graphs_may_be_registered(pretend_gpu, monkeypatch):
-    monkeypatch.setattr(enabled, "_enabled", True)
-    torch_pool.pause(device=0), torch_pool.resume(device=0)
-    os.environ[GRAPHS] = "1"
-    with pytest.warns(UserWarning, match="wrong results after resume") as caught:
-        torch_pool.pause(device=0)
-    assert caught[0].filename == __file__

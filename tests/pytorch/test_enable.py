@@ -97,18 +97,12 @@ print(torch.func.vmap(lambda row: _adopt_storages() or row)(dense).resize_(8).sh
 
 
 @needs_cuda_build
-@pytest.mark.parametrize(("variable", "pages"), [("", "False"), ("0", "None")])
-def test_pages_stay_off_if_nccl_may_have_chosen_to_register_them(variable, pages):
-    code = """
-import torch.distributed as dist
-from torch_pool._core.nccl import registration
-dist.is_initialized, dist.get_backend = lambda: True, lambda: "nccl"
-registration.note_late_start()
-print(registration.make_safe({}).get("virtual_memory"))
-"""
-    result = python(PRETEND_GPU + code, env={"NCCL_GRAPH_REGISTER": variable})
-    assert result.stdout.split() == [pages]
-    assert ("before init_process_group()" in result.stderr) == (pages == "False")
+@pytest.mark.parametrize(
+    ("before", "answer"), [("", False), ("torch.cuda.graph_pool_handle()", True)]
+)
+def test_it_knows_whether_a_graph_may_have_been_captured(before, answer):
+    code = f"{before}\nprint(torch_pool._loader.extension.native().may_have_captured())"
+    assert python(PRETEND_GPU + code).stdout == f"{answer}\n"
 
 
 @needs_cuda_build
