@@ -4,13 +4,13 @@ namespace torch_pool {
 
 std::optional<Share> Exports::share(Address address) {
   Arena::Lock lock = arena_.lock();
-  Block* block = arena_.live_block_around(address);
+  Block* block = settled_block_around(lock, address);
   if (block == nullptr) return std::nullopt;
   if (area_of(*block).is_absent()) throw PauseError("cannot share a tensor that is paused");
   if (Loan* loan = loan_of(*block)) arena_.loans().settle(*loan, pages_.table);
   const bool is_plain = area_of(*block).backing == Backing::plain;
   Share share{
-      0, block->range(), is_plain ? backed_stretch_around(*block) : pages_under(*block), {}};
+      0, block->range(), is_plain ? backed_stretch_around(*block) : pages_under(*block), {}, {}};
   if (is_plain) {
     lock.unlock();
     share.segment_token = segments_.export_segment(share.memory.start);
@@ -28,76 +28,57 @@ std::optional<Share> Exports::share(Address address) {
   }
   BlockNotes& notes = notes_of(*block);
   if (notes.share == 0) notes.share = ++shares_;
-  notes.opened = 0;
+  notes.sent_at = std::chrono::steady_clock::now();
   share.serial = notes.share;
+  if (is_plain) return share;
+  const auto homes = pages_.table.homes_in(share.memory);
+  lock.unlock();
+  for (const Home& home : homes) {
+    share.pages.push_back({pages_.mapper.name_page_at(home.range.start), home.range});
+  }
   return share;
 }
 
-ExportedPages Exports::pages(Address block, std::uint64_t serial, Bytes offset, std::size_t count,
-                             const std::function<bool(std::size_t)>& chosen) {
-  std::vector<Range> homes;
-  Arena::Lock lock = arena_.lock();
-  Block& shared = shared_block(block, serial);
-  ++notes_of(shared).opened;
-  const Range memory = pages_under(shared);
-  for (; offset < memory.size && homes.size() < count; offset = homes.back().end() - memory.start) {
-    homes.push_back(pages_.table.home_at(memory.start + offset).range);
-  }
+Block* Exports::settled_block_around(Arena::Lock& lock, Address address) {
+  Block* block = arena_.live_block_around(address);
+  if (block == nullptr || !area_of(*block).is_absent()) return block;
+  const std::shared_ptr<Space> space = area_of(*block).space.shared_from_this();
   lock.unlock();
-  ExportedPages exported;
-  for (const Range& home : homes) {
-    exported.pages.push_back({pages_.mapper.name_page_at(home.start), home});
-    if (chosen(exported.pages.size() - 1)) {
-      exported.descriptors.push_back(pages_.mapper.export_page_at(home.start));
-    }
-  }
-  // Had it been freed meanwhile, those might have been another block's pages.
-  lock.lock();
-  std::ignore = shared_block(block, serial);
-  return exported;
+  lock = arena_.lock_settled(*space);
+  return arena_.live_block_around(address);
 }
 
 void Exports::end_unused_shares(Tag tag) {
-  std::map<Address, std::pair<std::uint64_t, std::uint64_t>> shares;  // Serial, and times opened.
-  std::vector<PageName> names;
-  std::vector<Address> homes;
+  std::vector<SentShare> shares;
   Arena::Lock lock = arena_.lock();
   arena_.live().for_each([&](Address start, const Block& block) {
-    if (!is_shared(block) || find_notes(block)->opened == 0) return;
-    if (tag != nullptr && area_of(block).space.tag != tag) return;
-    shares[start] = {find_notes(block)->share, find_notes(block)->opened};
-    for (const Home& home : pages_.table.homes_in(pages_under(block)))
-      homes.push_back(home.range.start);
+    if (!is_shared(block) || (tag != nullptr && area_of(block).space.tag != tag)) return;
+    shares.push_back({start, find_notes(block)->share, find_notes(block)->sent_at});
   });
+  const std::shared_ptr<Receivers> receivers = receivers_;
   lock.unlock();
-  try {
-    for (const Address home : homes) names.push_back(pages_.mapper.name_page_at(home));
-  } catch (const Error&) {
-    return;  // Another thread has freed one of them.
-  }
-  if (names.empty() || pages_.supply.holders_may_use(names)) return;
+  if (shares.empty() || !receivers) return;
+  shares = receivers->done_with(shares);
   lock.lock();
-  for (const auto& [start, state] : shares) {
-    // It may have been shared or opened again since the receivers were asked.
-    Block* block = arena_.live().find(start);
+  for (const SentShare& done : shares) {
+    // It may have been freed or sent again since the receivers were asked.
+    Block* block = arena_.live().find(done.block);
     if (block == nullptr || !is_shared(*block)) continue;
     BlockNotes& notes = notes_of(*block);
-    if (state == std::pair{notes.share, notes.opened}) notes.share = 0;
+    if (notes.share == done.serial && notes.sent_at == done.sent_at) notes.share = 0;
   }
+}
+
+void Exports::set_receivers(const std::shared_ptr<Receivers>& receivers) {
+  pages_.supply.set_holders(receivers);
+  std::shared_ptr<Receivers> earlier;  // It is destroyed without the lock.
+  const Arena::Lock lock = arena_.lock();
+  earlier = std::exchange(receivers_, receivers);
 }
 
 Range Exports::pages_under(const Block& block) const {
   const Address start = pages_.table.home_at(block.address).range.start;
   return {start, pages_.table.home_at(block.address + (block.size - 1)).range.end() - start};
-}
-
-Block& Exports::shared_block(Address address, std::uint64_t serial) const {
-  Block* block = arena_.live().find(address);
-  if (block == nullptr || !is_shared(*block) || find_notes(*block)->share != serial ||
-      area_of(*block).backing != Backing::paged) {
-    throw Error("the sending process has freed the tensor");
-  }
-  return *block;
 }
 
 }  // namespace torch_pool

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+
 #include "arena/arena.h"
 #include "pages/page_store.h"
 
@@ -9,13 +11,23 @@ namespace torch_pool {
 struct Share {
   std::uint64_t serial = 0;
   Range block;
-  Range memory;               ///< The whole pages, or the segment, under the block.
+  Range memory;  ///< The whole pages, or the segment, under the block.
+  std::vector<SharedPage> pages;
   std::string segment_token;  ///< Empty for pages.
 };
 
-struct ExportedPages {
-  std::vector<SharedPage> pages;
-  std::vector<Descriptor> descriptors;
+/// A share, and when it was last sent.
+struct SentShare {
+  Address block{};
+  std::uint64_t serial = 0;
+  std::chrono::steady_clock::time_point sent_at;
+};
+
+/// The processes that shares were sent to.
+class Receivers : public PageHolders {
+ public:
+  /// Those of `shares` that were opened since they were last sent, and are open no more.
+  [[nodiscard]] virtual std::vector<SentShare> done_with(std::span<const SentShare> shares) = 0;
 };
 
 /// Lets other processes reach a pool's blocks. Safe from any thread, without the pool's lock.
@@ -30,28 +42,26 @@ class Exports {
   [[nodiscard]] bool any() const { return shares_ > 0; }
   /// Empty unless a live block of this pool contains `address`.
   [[nodiscard]] std::optional<Share> share(Address address);
-  /// Up to `count` pages of a share, from `offset` in its memory, with a descriptor for each whose
-  /// index is `chosen`. Throws `Error` if the share has been freed.
-  [[nodiscard]] ExportedPages pages(Address block, std::uint64_t serial, Bytes offset,
-                                    std::size_t count,
-                                    const std::function<bool(std::size_t)>& chosen);
-  /// Ends the sharing of a region's blocks or, with no tag, of all, if each has been opened and no
-  /// receiver has any of them left.
+  /// For a page of a share that is live.
+  [[nodiscard]] Descriptor descriptor_of(const SharedPage& page) {
+    return pages_.mapper.export_page_at(page.home.start);
+  }
+  /// Ends the sharing of those of a region's blocks, or with no tag of all blocks, that the
+  /// receivers are done with.
   void end_unused_shares(Tag tag);
   /// Call before a descriptor leaves the process.
-  void set_holders(std::shared_ptr<PageHolders> holders) {
-    pages_.supply.set_holders(std::move(holders));
-  }
+  void set_receivers(const std::shared_ptr<Receivers>& receivers);
 
  private:
+  /// The live block around `address`, or null, once no thread is moving the memory of its space.
+  [[nodiscard]] Block* settled_block_around(Arena::Lock& lock, Address address);
   [[nodiscard]] Range pages_under(const Block& block) const;
-  /// Throws `Error` unless the block at `address` is still that share.
-  [[nodiscard]] Block& shared_block(Address address, std::uint64_t serial) const;
 
   Arena& arena_;
   PageStore& pages_;
   SegmentCalls& segments_;
   std::atomic<std::uint64_t> shares_{0};
+  std::shared_ptr<Receivers> receivers_;  ///< Under the pool's lock.
 };
 
 }  // namespace torch_pool

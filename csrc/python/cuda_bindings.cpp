@@ -1,5 +1,7 @@
 // The parts of the extension module that need a CUDA build of PyTorch.
 
+#include <ATen/cuda/MemPool.h>
+
 #include "base/process.h"
 #include "driver/cuda_driver.h"
 #include "python/bindings.h"
@@ -26,6 +28,34 @@ void bind_installing(py::module_& module) {
   module.def("adopt_storage", [](std::uintptr_t storage) {
     if (storage != 0) Allocator::get().adopt(*to_pointer<c10::StorageImpl*>(Address{storage}));
   });
+}
+
+/// Every graph has a private pool, and PyTorch counts the ids of those from 1. Asking takes an id,
+/// so only the first answer is exact.
+bool may_have_captured() {
+  return at::cuda::MemPool::graph_pool_handle(false).first > 1 ||
+         at::cuda::MemPool::graph_pool_handle(true).second > 1;
+}
+
+void bind_libraries(py::module_& module) {
+  module.def("may_have_captured", &may_have_captured);
+  module.def("use_plain_outside_regions",
+             [] { Allocator::get().libraries().use_plain_outside_regions(); });
+}
+
+/// PyTorch holds the GIL while it sends or opens a tensor, and during some allocations.
+void wait_without_gil(const std::function<void()>& step) {
+  if (PyGILState_Check() == 0 || Py_IsInitialized() == 0 || is_holding_other_threads()) {
+    step();
+    return;
+  }
+  const py::gil_scoped_release released;
+  step();
+}
+
+ShareHost python_share_host() {
+  const py::object command = py::module_::import("torch_pool._core.keeper").attr("command")();
+  return {command.cast<std::vector<std::string>>(), wait_without_gil};
 }
 
 /// No thread of ours may be inside the driver while the process exits.
@@ -66,10 +96,9 @@ py::dict examine(int device) {
   const Address block = pool.allocate({kMiB}).block.start;
   bool exports = false;
   if (trouble.empty() && traits.can_export_pages) {
-    const std::uint64_t serial = pool.exports().share(block).value_or(Share{}).serial;
-    exports = driver.attempt([&] {
-      std::ignore = pool.exports().pages(block, serial, 0, 1, [](std::size_t) { return true; });
-    });
+    const Share share = pool.exports().share(block).value_or(Share{});
+    exports =
+        driver.attempt([&] { std::ignore = pool.exports().descriptor_of(share.pages.at(0)); });
   }
   const bool fences = driver.attempt([&] { wait_for(driver, Stream{}); });
   return py::dict("capacity"_a = traits.capacity, "granularity"_a = traits.granularity,
@@ -81,7 +110,9 @@ py::dict examine(int device) {
 
 void bind_cuda(py::module_& module) {
   bind_installing(module);
+  bind_libraries(module);
   Allocator::get().devices().set_host(python_host());
+  Allocator::get().set_share_host(python_share_host());
   module.def("configure", [](const py::dict& given) {
     const SettingsChange change = change_from(given);
     const py::gil_scoped_release released;

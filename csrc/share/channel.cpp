@@ -5,10 +5,14 @@
 #include <sys/un.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 namespace torch_pool {
 namespace {
+
+constexpr int kSecondsOfPatience = 60;
+constexpr const char* kSilent = "the other process does not answer";
 
 struct alignas(cmsghdr) Control {
   std::array<char, CMSG_SPACE(Channel::kMostDescriptors * sizeof(int))> bytes{};
@@ -20,16 +24,13 @@ auto checked(const char* what, const Call& call) {
   for (;;) {
     const auto result = call();
     if (result >= 0) return result;
-    if (errno == EAGAIN) throw Error("the other process does not answer");
+    if (errno == EAGAIN) throw Error(kSilent);
     if (errno == EPIPE || errno == ECONNRESET) throw Channel::HungUp();
     if (errno != EINTR) throw Error(with_reason(what, errno));
   }
 }
 
-Descriptor open_socket() {
-  return Descriptor(
-      checked("socket", [] { return ::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0); }));
-}
+int open_socket() { return ::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0); }
 
 struct SocketAddress {
   explicit SocketAddress(const std::string& path) {
@@ -53,28 +54,28 @@ msghdr header_for(iovec& payload, Control& control, std::size_t control_size) {
 
 }  // namespace
 
-Channel::Channel(Descriptor socket, Patience patience) : socket_(std::move(socket)) {
-  const timeval limit{patience.count() / 1000, patience.count() % 1000 * 1000};
-  for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
-    checked("setsockopt",
-            [&] { return setsockopt(socket_.get(), SOL_SOCKET, option, &limit, sizeof limit); });
-  }
+Channel::Channel() : socket_(std::make_unique<Uninherited>(open_socket)) {
+  if (socket_->get() < 0) throw Error(with_reason("socket", errno));
+  const timeval limit{kSecondsOfPatience, 0};
+  checked("setsockopt", [&] {
+    return setsockopt(socket_->get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+  });
 }
 
 Descriptor Channel::listen(const std::string& path) {
-  Descriptor listener = open_socket();
+  Descriptor listener(checked("socket", open_socket));
   const SocketAddress address(path);
   checked("bind", [&] { return bind(listener.get(), address.get(), sizeof address.address); });
   checked("listen", [&] { return ::listen(listener.get(), SOMAXCONN); });
   return listener;
 }
 
-std::optional<Channel> Channel::connect(const std::string& path, Patience patience) {
-  Channel channel(open_socket(), patience);
+std::optional<Channel> Channel::connect(const std::string& path) {
+  Channel channel;
   const SocketAddress address(path);
   bool gone = false;
   checked("connect", [&] {
-    const int result = ::connect(channel.socket_.get(), address.get(), sizeof address.address);
+    const int result = ::connect(channel.socket_->get(), address.get(), sizeof address.address);
     gone = result < 0 && (errno == ECONNREFUSED || errno == ENOENT);
     return gone ? 0 : result;
   });
@@ -83,69 +84,78 @@ std::optional<Channel> Channel::connect(const std::string& path, Patience patien
   return channel;
 }
 
-Channel Channel::accept(const Descriptor& listener, Patience patience) {
-  const int number =
-      checked("accept", [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC); });
-  Channel channel(Descriptor(number), patience);
-  channel.require_same_user();
-  return channel;
-}
-
 void Channel::require_same_user() const {
   ucred peer{};
   socklen_t size = sizeof peer;
   checked("getsockopt",
-          [&] { return getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size); });
+          [&] { return getsockopt(socket_->get(), SOL_SOCKET, SO_PEERCRED, &peer, &size); });
   if (peer.uid != geteuid()) throw Error("the other process belongs to another user");
 }
 
-void Channel::send_bytes(std::span<const std::byte> message,
-                         std::span<const int> descriptors) const {
-  TP_CHECK(descriptors.size() <= kMostDescriptors, "too many descriptors for one message");
-  iovec payload{const_cast<std::byte*>(message.data()), message.size()};
+void Channel::send(const Words& words, std::span<const Descriptor> descriptors) const {
+  TP_CHECK(words.size() <= kMostWords && descriptors.size() <= kMostDescriptors,
+           "too much for one message");
+  std::vector<int> numbers(descriptors.size());
+  std::ranges::transform(descriptors, numbers.begin(), &Descriptor::get);
+  const std::size_t size = std::span(numbers).size_bytes();
+  iovec payload{const_cast<std::uint64_t*>(words.data()), std::span(words).size_bytes()};
   Control control;
-  msghdr header =
-      header_for(payload, control, descriptors.empty() ? 0 : CMSG_SPACE(descriptors.size_bytes()));
+  msghdr header = header_for(payload, control, size == 0 ? 0 : CMSG_SPACE(size));
   if (cmsghdr* rights = CMSG_FIRSTHDR(&header)) {
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
-    rights->cmsg_len = CMSG_LEN(descriptors.size_bytes());
-    std::memcpy(CMSG_DATA(rights), descriptors.data(), descriptors.size_bytes());
+    rights->cmsg_len = CMSG_LEN(size);
+    std::memcpy(CMSG_DATA(rights), numbers.data(), size);
   }
-  checked("sendmsg", [&] { return sendmsg(socket_.get(), &header, MSG_NOSIGNAL); });
+  checked("sendmsg", [&] { return sendmsg(socket_->get(), &header, MSG_NOSIGNAL); });
 }
 
-std::vector<Descriptor> Channel::receive_bytes(std::span<std::byte> message) const {
-  iovec payload{message.data(), message.size()};
+Channel::Words Channel::receive(std::vector<Descriptor>* descriptors) const {
+  Words words(kMostWords);
+  iovec payload{words.data(), std::span(words).size_bytes()};
   Control control;
   msghdr header = header_for(payload, control, control.bytes.size());
   const ssize_t size =
-      checked("recvmsg", [&] { return recvmsg(socket_.get(), &header, MSG_CMSG_CLOEXEC); });
-  std::vector<Descriptor> descriptors;
+      checked("recvmsg", [&] { return recvmsg(socket_->get(), &header, MSG_CMSG_CLOEXEC); });
+  std::vector<Descriptor> came;
   const cmsghdr* rights = CMSG_FIRSTHDR(&header);
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     for (std::size_t at = 0; CMSG_LEN(at) < rights->cmsg_len; at += sizeof(int)) {
       int number = -1;
       std::memcpy(&number, CMSG_DATA(rights) + at, sizeof number);
-      descriptors.emplace_back(number);
+      came.emplace_back(number);
     }
   }
   if ((static_cast<unsigned>(header.msg_flags) & MSG_CTRUNC) != 0) {
     throw Error("this process has too many open files; raise `ulimit -n`");
   }
-  if (size == 0) throw HungUp();
-  if (static_cast<std::size_t>(size) != message.size() ||
-      (static_cast<unsigned>(header.msg_flags) & MSG_TRUNC) != 0) {
-    throw Error("the other process runs another release of torch_pool");
+  words.resize(static_cast<std::size_t>(size) / sizeof words.front());
+  if (words.empty()) throw HungUp();
+  if (descriptors != nullptr) *descriptors = std::move(came);
+  return words;
+}
+
+void Channel::await_answer() const {
+  // One long wait would also count the time for which the whole job was suspended.
+  for (int waited = 0; waited < kSecondsOfPatience; ++waited) {
+    if (is_readable(std::chrono::seconds(1))) return;
   }
-  return descriptors;
+  hang_up();
+  throw Error(kSilent);
 }
 
-bool Channel::is_readable(Patience patience) const {
-  pollfd watched{socket_.get(), POLLIN, 0};
-  return checked("poll", [&] { return poll(&watched, 1, static_cast<int>(patience.count())); }) > 0;
+bool Channel::is_readable(std::chrono::milliseconds time) const {
+  return is_ready_for(POLLIN, time);
 }
 
-void Channel::hang_up() const { shutdown(socket_.get(), SHUT_RDWR); }
+bool Channel::is_writable() const { return is_ready_for(POLLOUT); }
+bool Channel::has_hung_up() const { return is_ready_for(POLLRDHUP); }
+
+bool Channel::is_ready_for(short events, std::chrono::milliseconds time) const {
+  pollfd watched{socket_->get(), events, 0};
+  return checked("poll", [&] { return poll(&watched, 1, static_cast<int>(time.count())); }) > 0;
+}
+
+void Channel::hang_up() const { shutdown(socket_->get(), SHUT_RDWR); }
 
 }  // namespace torch_pool

@@ -1,7 +1,6 @@
 #include "share/handle.h"
 
-#include <iterator>
-#include <sstream>
+#include <cstring>
 #include <string_view>
 
 #include "base/errors.h"
@@ -13,15 +12,36 @@ namespace {
 // handle of exactly 64 bytes for CUDA's own, so ours are always longer.
 constexpr std::string_view kFamily = "\x7ftorch_pool";
 constexpr std::string_view kPrefix =
-    "\x7ftorch_pool shared memory, protocol 2; the receiver needs torch_pool too\n";
+    "\x7ftorch_pool shared memory, protocol 3; the receiver needs torch_pool too\n";
 static_assert(kPrefix.size() > 64 && kPrefix.starts_with(kFamily));
+
+constexpr const char* kDamaged =
+    "this CUDA tensor's handle is damaged, or from another release of torch_pool";
+
+template <typename Value>
+void append(std::string& bytes, const Value& value) {
+  static_assert(std::has_unique_object_representations_v<Value>);
+  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+template <typename Value>
+Value take_front(std::string_view& bytes) {
+  Value value{};
+  if (bytes.size() < sizeof value) throw Error(kDamaged);
+  std::memcpy(&value, bytes.data(), sizeof value);
+  bytes.remove_prefix(sizeof value);
+  return value;
+}
 
 }  // namespace
 
 std::string ShareHandle::encode() const {
-  return std::string(kPrefix) + std::to_string(device) + ' ' + std::to_string(raw(block)) + ' ' +
-         std::to_string(serial) + ' ' + std::to_string(size) + (is_segment ? " 1 " : " 0 ") +
-         location;
+  std::string bytes(kPrefix);
+  append(bytes, block);
+  append(bytes, serial);
+  append(bytes, pages.size());
+  for (const SharedPage& page : pages) append(bytes, page);
+  return bytes + location;
 }
 
 bool ShareHandle::is_from_torch_pool(const std::string& bytes) {
@@ -34,15 +54,18 @@ ShareHandle ShareHandle::decode(const std::string& bytes) {
         "this CUDA tensor was sent by a process that does not run torch_pool. Both processes need"
         " the same allocator: set TORCH_POOL=1 for the whole job.");
   }
+  if (!bytes.starts_with(kPrefix)) throw Error(kDamaged);
+  std::string_view rest = std::string_view(bytes).substr(kPrefix.size());
   ShareHandle handle;
-  std::uintptr_t block = 0;
-  std::istringstream fields(bytes.starts_with(kPrefix) ? bytes.substr(kPrefix.size()) : "");
-  fields >> handle.device >> block >> handle.serial >> handle.size >> handle.is_segment;
-  if (!fields || fields.get() != ' ') {
-    throw Error("this CUDA tensor's handle is damaged, or from another release of torch_pool");
+  handle.block = take_front<Address>(rest);
+  handle.serial = take_front<std::uint64_t>(rest);
+  for (auto left = take_front<std::size_t>(rest); left > 0; --left) {
+    const auto page = take_front<SharedPage>(rest);
+    const bool is_next = handle.pages.empty() || page.home.start == handle.pages.back().home.end();
+    if (page.home.size == 0 || !is_next) throw Error(kDamaged);
+    handle.pages.push_back(page);
   }
-  handle.block = Address{block};
-  handle.location.assign(std::istreambuf_iterator<char>(fields), {});
+  handle.location = rest;
   return handle;
 }
 

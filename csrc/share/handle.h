@@ -1,19 +1,18 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
-#include "base/units.h"
+#include "pages/page.h"
 
 namespace torch_pool {
 
 /// All that a receiver needs to map a shared block. It lives only as long as the sender does.
 struct ShareHandle {
-  int device = 0;
   Address block{};  ///< In the sender.
   std::uint64_t serial = 0;
-  Bytes size = 0;  ///< Of the memory to map.
-  bool is_segment = false;
-  std::string location;  ///< The sender's socket, or the driver's token for a plain segment.
+  std::vector<SharedPage> pages;  ///< Those under the block, in a row. None for a plain segment.
+  std::string location;           ///< The keeper's socket, or the driver's token for the segment.
 
   [[nodiscard]] std::string encode() const;
   [[nodiscard]] static bool is_from_torch_pool(const std::string& bytes);

@@ -7,7 +7,12 @@ namespace torch_pool {
 std::shared_ptr<void> Imports::open(Pool& pool, const std::string& handle) {
   try {
     const ShareHandle decoded = ShareHandle::decode(handle);
-    return decoded.is_segment ? open_segment({&pool, decoded.location}) : open_pages(pool, decoded);
+    return decoded.pages.empty() ? open_segment({&pool, decoded.location})
+                                 : open_pages(pool, decoded);
+  } catch (const Channel::HungUp&) {
+    throw Error(
+        "cannot open a shared CUDA tensor: the sending process has exited; it must outlive the"
+        " receiver's use of the tensor");
   } catch (const Error& error) {
     throw Error(std::string("cannot open a shared CUDA tensor: ") + error.what());
   }
@@ -19,18 +24,10 @@ void Imports::stop() {
 }
 
 std::shared_ptr<void> Imports::open_pages(Pool& pool, const ShareHandle& handle) {
-  const Key key{&pool, handle.location};
-  std::shared_ptr<Sender> sender = sender_at(key);
-  Mirror::View view;
-  try {
-    view = sender->open(handle);
-  } catch (const Channel::HungUp&) {
-    // Either it has exited, which a new connection will say, or it found this process too slow.
-    sender = sender_at(key);
-    view = sender->open(handle);
-  }
-  return {to_pointer(Mirror::start_of(view)), [sender, view](void*) {
-            if (!in_forked_child()) sender->close(view);
+  const std::shared_ptr<Sender> sender = sender_at({&pool, handle.location});
+  const Mirror::View view = sender->open(handle);
+  return {to_pointer(Mirror::start_of(view)), [sender, view, serial = handle.serial](void*) {
+            if (!in_forked_child()) sender->close(view, serial);
           }};
 }
 
@@ -41,7 +38,7 @@ std::shared_ptr<Sender> Imports::sender_at(const Key& key) {
   }
   lock.unlock();
   forget_finished_senders();
-  auto sender = std::make_shared<Sender>(*key.first, key.second);
+  auto sender = std::make_shared<Sender>(*key.first, host_, key.second);
   const std::scoped_lock relocked(mutex_);
   return senders_.emplace(key, std::move(sender))->second;
 }

@@ -14,9 +14,12 @@ namespace torch_pool {
 /// It must outlive the pointers that it returns, and the pools must outlive it.
 class Imports {
  public:
+  /// `host` must outlive this.
+  explicit Imports(const ShareHost& host) : host_(host) {}
+
   /// Maps the pages or the segment that a handle names, for the device of `pool`. They stay valid
-  /// until the last copy of the pointer goes. Throws `Error` if the sender is gone or has freed the
-  /// block.
+  /// until the last copy of the pointer goes. Throws `Error` if the sender is gone or has released
+  /// the pages.
   [[nodiscard]] std::shared_ptr<void> open(Pool& pool, const std::string& handle);
   /// Ends its threads, for a process that is about to exit.
   void stop();
@@ -35,6 +38,7 @@ class Imports {
   [[nodiscard]] std::shared_ptr<void> open_segment(const Key& key);
   void close_segment(const Key& key, Address start);
 
+  const ShareHost& host_;
   std::mutex mutex_;
   /// One that has hung up stays until its pages are gone, so a socket may have several.
   std::multimap<Key, std::shared_ptr<Sender>> senders_;

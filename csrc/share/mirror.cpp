@@ -1,12 +1,18 @@
 #include "share/mirror.h"
 
-#include <set>
+#include <bit>
+
+#include "base/process.h"
 
 namespace torch_pool {
 namespace {
 
 /// A window covers whole steps of this size, so that a block's neighbours find their pages in it.
-constexpr Bytes kWindowStep = kGiB;
+Bytes window_step(const DeviceTraits& traits) {
+  constexpr Bytes kStepsPerDevice = 4;
+  const bool has_plenty = addresses_left_to_process() == kUnlimited;
+  return has_plenty ? std::max(kGiB, std::bit_floor(traits.capacity / kStepsPerDevice)) : kGiB;
+}
 
 Range range_of(std::span<const SharedPage> pages) {
   return {pages.front().home.start, pages.back().home.end() - pages.front().home.start};
@@ -22,12 +28,11 @@ auto overlapping(Map& pages, Range range) {
 
 }  // namespace
 
-/// It remembers how far the import got, so that dropping it undoes exactly that.
+/// A page that is mapped in a window.
 struct Mirror::Imported {
   SharedPage page;
   PageHandle handle{};
-  bool is_mapped = false;
-  bool is_wanted = false;  ///< It was imported whole, and has not been recalled.
+  bool is_wanted = false;  ///< It can be used, and has not been recalled.
   std::uint64_t last_close = 0;
 };
 
@@ -49,7 +54,7 @@ struct Mirror::Window {
 Mirror::Mirror(Pool& pool) : pool_(pool), driver_(pool.driver()) {}
 Mirror::~Mirror() = default;
 
-bool Mirror::is_empty() const { return windows_.empty(); }
+bool Mirror::is_empty() const { return windows_.empty() && spare_.empty() && unwanted_.empty(); }
 
 Mirror::View Mirror::open(std::span<const SharedPage> pages) {
   const Range range = range_of(pages);
@@ -62,7 +67,7 @@ Mirror::View Mirror::open(std::span<const SharedPage> pages) {
   return {&window, range};
 }
 
-/// Drops the pages that the sender has since replaced. False if one of them must stay for now.
+/// Unmaps the pages that the sender has since replaced. False if one of them must stay for now.
 bool Mirror::make_way(Window& window, std::span<const SharedPage> pages) {
   const auto found = overlapping(window.pages, range_of(pages));
   bool is_clear = true;
@@ -70,18 +75,20 @@ bool Mirror::make_way(Window& window, std::span<const SharedPage> pages) {
     Imported& known = at->second;
     const auto same = std::ranges::lower_bound(pages, at->first, {},
                                                [](const auto& page) { return page.home.start; });
-    known.is_wanted = known.is_wanted && same != pages.end() && *same == known.page;
-    const bool is_gone = !known.is_wanted && try_drop(window, known);
-    is_clear = is_clear && (known.is_wanted || is_gone);
+    const bool stays = known.is_wanted && same != pages.end() && *same == known.page;
+    const bool is_gone = !stays && try_unmap(window, known);
+    known.is_wanted = stays;
+    is_clear = is_clear && (stays || is_gone);
     at = is_gone ? window.pages.erase(at) : std::next(at);
   }
-  needs_tidying_ = needs_tidying_ || !is_clear;
+  needs_tidying_ = needs_tidying_ || !is_clear || !unwanted_.empty();
   return is_clear;
 }
 
 Mirror::Window& Mirror::add_window(Range in_sender) {
-  const Address start{round_down(raw(in_sender.start), kWindowStep)};
-  const Range wide{start, round_up(in_sender.end() - start, kWindowStep)};
+  const Bytes step = window_step(driver_.traits());
+  const Address start{round_down(raw(in_sender.start), step)};
+  const Range wide{start, round_up(in_sender.end() - start, step)};
   for (const Range& range : {wide, in_sender}) {
     if (const std::optional<Address> here = driver_.reserve_addresses(range.size)) {
       return windows_.emplace_back(range, *here);
@@ -90,23 +97,50 @@ Mirror::Window& Mirror::add_window(Range in_sender) {
   throw Error("this process has no addresses left; raise `ulimit -v`");
 }
 
-bool Mirror::has(const View& view, const SharedPage& page) {
-  return view.window->pages.contains(page.home.start);
+std::vector<SharedPage> Mirror::map_known(const View& view, std::span<const SharedPage> pages) {
+  Window& window = *view.window;
+  const auto is_there = [&](const SharedPage& page) {
+    const auto found = window.pages.find(page.home.start);
+    if (found != window.pages.end() && !found->second.is_wanted) {
+      throw Error("one of its pages was released, or could not be mapped");
+    }
+    return found != window.pages.end();
+  };
+  std::set<PageName> elsewhere;
+  for (const SharedPage& page : pages) {
+    if (!is_there(page) && !spare_.contains(page.name)) elsewhere.insert(page.name);
+  }
+  if (!elsewhere.empty()) take_from_old_homes(elsewhere);
+  std::vector<SharedPage> unknown;
+  for (const SharedPage& page : pages) {
+    if (is_there(page)) continue;
+    spare_.contains(page.name) ? map_spare(window, page) : unknown.push_back(page);
+  }
+  return unknown;
 }
 
-void Mirror::import(const View& view, const SharedPage& page, const Descriptor& descriptor) {
-  const Range range = view.window->here(page.home);
-  const PageHandle handle = driver_.import_page(descriptor, range.size);
-  Imported& imported = view.window->pages[page.home.start] = {page, handle};
-  try {
-    driver_.map(range, handle);
-    imported.is_mapped = true;
-    pool_.add_guest(range);
-  } catch (const DriverError&) {
-    needs_tidying_ = true;
-    throw;
+void Mirror::take_from_old_homes(const std::set<PageName>& names) {
+  for (Window& window : windows_) {
+    for (auto at = window.pages.begin(); at != window.pages.end();) {
+      Imported& known = at->second;
+      const bool is_gone = names.contains(known.page.name) && try_unmap(window, known);
+      at = is_gone ? window.pages.erase(at) : std::next(at);
+    }
   }
+}
+
+void Mirror::map_spare(Window& window, const SharedPage& page) {
+  const Range range = window.here(page.home);
+  const auto spare = spare_.find(page.name);
+  driver_.map(range, spare->second);
+  Imported& imported = window.pages[page.home.start] = {page, spare->second};
+  spare_.erase(spare);
+  pool_.add_guest(range);
   imported.is_wanted = true;
+}
+
+void Mirror::import(const SharedPage& page, const Descriptor& descriptor) {
+  spare_.emplace(page.name, driver_.import_page(descriptor, page.home.size));
 }
 
 Address Mirror::start_of(const View& view) { return view.window->here(view.in_sender).start; }
@@ -123,23 +157,17 @@ void Mirror::close(const View& view) {
   needs_tidying_ = needs_tidying_ || all_recalled_ || window.pages.empty();
 }
 
-void Mirror::recall(std::span<const PageName> names) {
-  const std::set<PageName> recalled(names.begin(), names.end());
+void Mirror::recall(const std::set<PageName>& names) {
   for (Window& window : windows_) {
     for (auto& [start, known] : window.pages) {
-      if (recalled.contains(known.page.name)) known.is_wanted = false;
+      if (names.contains(known.page.name)) known.is_wanted = false;
     }
   }
-  needs_tidying_ = true;
-}
-
-bool Mirror::uses_any(std::span<const PageName> names) const {
-  const std::set<PageName> named(names.begin(), names.end());
-  return std::ranges::any_of(windows_, [&](const Window& window) {
-    return std::ranges::any_of(window.pages, [&](const auto& entry) {
-      return named.contains(entry.second.page.name) && window.is_used(entry.second.page.home);
-    });
+  std::erase_if(spare_, [&](const auto& entry) {
+    if (names.contains(entry.first)) unwanted_.push_back(entry.second);
+    return names.contains(entry.first);
   });
+  needs_tidying_ = true;
 }
 
 void Mirror::recall_all() { all_recalled_ = needs_tidying_ = true; }
@@ -150,7 +178,7 @@ bool Mirror::tidy() {
     for (auto at = window.pages.begin(); at != window.pages.end();) {
       Imported& known = at->second;
       const bool stays = (known.is_wanted && !all_recalled_) || window.is_used(known.page.home);
-      const bool is_gone = !stays && try_drop(window, known);
+      const bool is_gone = !stays && try_unmap(window, known);
       needs_tidying_ = needs_tidying_ || (!stays && !is_gone);
       at = is_gone ? window.pages.erase(at) : std::next(at);
     }
@@ -160,19 +188,36 @@ bool Mirror::tidy() {
     needs_tidying_ = true;
     return false;
   });
+  release_unwanted();
   return !needs_tidying_;
 }
 
-bool Mirror::try_drop(const Window& window, Imported& page) {
+/// If this succeeds, the caller must take the page out of its window.
+bool Mirror::try_unmap(const Window& window, Imported& page) {
   if (page.last_close > waited_for_ || window.is_used(page.page.home)) return false;
   const Range range = window.here(page.page.home);
-  page.is_wanted = false;
   pool_.remove_guest(range);
-  return driver_.attempt([&] {
-    if (page.is_mapped) driver_.unmap(range);
-    page.is_mapped = false;
-    driver_.release_page(page.handle);
+  if (!driver_.attempt([&] { driver_.unmap(range); })) {
+    page.is_wanted = false;
+    needs_tidying_ = true;
+    return false;
+  }
+  if (page.is_wanted) {
+    spare_.emplace(page.page.name, page.handle);
+  } else {
+    unwanted_.push_back(page.handle);
+  }
+  return true;
+}
+
+void Mirror::release_unwanted() {
+  if (all_recalled_) {
+    for (const auto& [name, handle] : std::exchange(spare_, {})) unwanted_.push_back(handle);
+  }
+  std::erase_if(unwanted_, [&](PageHandle handle) {
+    return driver_.attempt([&] { driver_.release_page(handle); });
   });
+  needs_tidying_ = needs_tidying_ || !unwanted_.empty();
 }
 
 }  // namespace torch_pool

@@ -2,6 +2,7 @@
 
 #include <list>
 #include <map>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -13,7 +14,8 @@ namespace torch_pool {
 ///
 /// Importing a page costs as much as copying hundreds of MiB. So a page stays mapped after its last
 /// tensor is gone, and the next tensor in it opens with no driver call. That holds no memory that
-/// the sender does not hold too, because the sender recalls each page that it releases.
+/// the sender does not hold too, because the sender recalls each page that it releases. When the
+/// sender moves a page, it moves here too, and is not imported again.
 class Mirror {
  public:
   struct Window;
@@ -31,17 +33,19 @@ class Mirror {
 
   /// Finds addresses for these pages, which lie in a row. Call `close` even if importing fails.
   [[nodiscard]] View open(std::span<const SharedPage> pages);
-  [[nodiscard]] static bool has(const View& view, const SharedPage& page);
-  void import(const View& view, const SharedPage& page, const Descriptor& descriptor);
+  /// Maps those of a view's pages that this process has, and returns the others.
+  [[nodiscard]] std::vector<SharedPage> map_known(const View& view,
+                                                  std::span<const SharedPage> pages);
+  /// Makes a page known.
+  void import(const SharedPage& page, const Descriptor& descriptor);
   [[nodiscard]] static Address start_of(const View& view);
   /// Work that is queued already may go on using the pages.
   void close(const View& view);
   [[nodiscard]] std::size_t open_views() const { return open_views_; }
 
   /// These pages go at the first `tidy` at which nothing can use them.
-  void recall(std::span<const PageName> names);
+  void recall(const std::set<PageName>& names);
   void recall_all();
-  [[nodiscard]] bool uses_any(std::span<const PageName> names) const;
   /// Unmaps the recalled pages that are idle. False if some that no view uses are left.
   bool tidy();
 
@@ -56,11 +60,17 @@ class Mirror {
 
   [[nodiscard]] bool make_way(Window& window, std::span<const SharedPage> pages);
   [[nodiscard]] Window& add_window(Range in_sender);
-  [[nodiscard]] bool try_drop(const Window& window, Imported& page);
+  void take_from_old_homes(const std::set<PageName>& names);
+  void map_spare(Window& window, const SharedPage& page);
+  [[nodiscard]] bool try_unmap(const Window& window, Imported& page);
+  void release_unwanted();
 
   Pool& pool_;
   Driver& driver_;
   std::list<Window> windows_;
+  /// Pages with no mapping. A handle has at most one, because of Note [Map before granting].
+  std::multimap<PageName, PageHandle> spare_;
+  std::vector<PageHandle> unwanted_;
   std::size_t open_views_ = 0;
   std::uint64_t closes_ = 0;
   std::uint64_t waited_for_ = 0;

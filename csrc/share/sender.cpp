@@ -1,116 +1,110 @@
 #include "share/sender.h"
 
+#include "base/on_exit.h"
 #include "base/process.h"
+#include "share/fork_barrier.h"
+#include "share/messages.h"
 
 namespace torch_pool {
 namespace {
 
-constexpr Channel::Patience kSenderPatience = std::chrono::seconds(60);
-constexpr Channel::Patience kTimeToTidyAgain{100};
+constexpr std::chrono::milliseconds kTimeToTidyAgain{100};
+constexpr std::chrono::milliseconds kForever{-1};
 /// From this size on, the stock allocator gives a tensor a segment of its own.
 constexpr Bytes kOwnSegment = 10 * kMiB;
 
 Channel connect_to(const std::string& socket) {
-  std::optional<Channel> channel = Channel::connect(socket, kSenderPatience);
-  if (!channel) {
-    throw Error("the sending process has exited; it must outlive the receiver's use of the tensor");
-  }
+  std::optional<Channel> channel = Channel::connect(socket);
+  if (!channel) throw Channel::HungUp();
   return std::move(*channel);
 }
 
 }  // namespace
 
-Sender::Sender(Pool& pool, const std::string& socket)
-    : pool_(pool), requests_(connect_to(socket)), recalls_(connect_to(socket)) {
-  recalls_.send(PageRequest{PageRequest::Kind::subscribe});
-  recalls_.receive<std::byte>();
+Sender::Sender(Pool& pool, const ShareHost& host, const std::string& socket)
+    : pool_(pool), host_(host), requests_(connect_to(socket)), notes_(connect_to(socket)) {
+  notes_.send(message(Say::hello, {static_cast<std::uint64_t>(getpid())}));
   thread_ = std::thread([this] { hear_recalls(); });
 }
 
 void Sender::stop() {
   if (is_stopping_.exchange(true)) return;
-  recalls_.hang_up();
+  notes_.hang_up();
   thread_.join();
 }
 
 Mirror::View Sender::open(const ShareHandle& handle) {
-  std::unique_lock lock(mutex_);
-  const std::vector<SharedPage> pages = pages_of(handle);
-  const Mirror::View view = mirror_.open(pages);
+  Mirror::View view;
+  bool is_mapped = false;
   try {
-    import_missing(handle, view, pages);
+    run_note([&] {
+      std::unique_lock lock(mutex_);
+      view = mirror_.open(handle.pages);
+      lock.unlock();
+      const std::uint64_t now = to_word(std::chrono::steady_clock::now());
+      notes_.send(message(Say::open, {raw(handle.block), handle.serial, now}));
+      lock.lock();
+      is_mapped = mirror_.map_known(view, handle.pages).empty();
+    });
+    if (!is_mapped) host_.run_wait([&] { fetch_and_map(view, handle.pages); });
   } catch (const Error&) {
-    lock.unlock();
-    close(view);
+    if (view.window != nullptr) close(view, handle.serial);
     throw;
   }
   return view;
 }
 
-Sender::Answer Sender::ask(const ShareHandle& handle, Bytes offset, const PageChoice& choice) {
-  Answer answer;
+void Sender::run_note(const std::function<void()>& step) {
+  fetches_ == 0 && notes_.is_writable() ? step() : host_.run_wait(step);
+}
+
+void Sender::fetch_and_map(const Mirror::View& view, std::span<const SharedPage> pages) {
+  ++fetches_;
+  const OnExit end([&] { --fetches_; });
+  const std::scoped_lock lock(mutex_);
+  const std::vector<SharedPage> missing = mirror_.map_known(view, pages);
+  for (std::span rest(missing); !rest.empty();) {
+    const auto some = rest.first(std::min(rest.size(), Channel::kMostDescriptors));
+    fetch(some);
+    rest = rest.subspan(some.size());
+  }
+  TP_CHECK(mirror_.map_known(view, missing).empty(), "a fetched page is missing");
+}
+
+void Sender::fetch(std::span<const SharedPage> pages) {
+  notes_.send(message(Say::hold, pages));
+  requests_.send(message(Say::fetch, pages));
   try {
-    requests_.send(PageRequest{PageRequest::Kind::pages, handle.device, handle.block, handle.serial,
-                               offset, choice});
-    answer.reply = requests_.receive<PageReply>(&answer.descriptors);
+    requests_.await_answer();
   } catch (const Error&) {
-    // A late answer would be taken for the next one.
-    has_hung_up_ = true;
-    requests_.hang_up();
-    recalls_.hang_up();
+    notes_.hang_up();  // The next tensor connects anew.
     throw;
   }
-  answer.reply.error.back() = '\0';
-  if (answer.reply.count == 0) throw Error(answer.reply.error.data());
-  if (answer.reply.count > kPagesPerReply || answer.descriptors.size() != choice.count()) {
-    throw Error("the sender's answer is damaged");
+  const auto no_forks = hold_off_forks();
+  std::vector<Descriptor> descriptors;
+  if (requests_.receive(&descriptors).front() == 0 || descriptors.size() != pages.size()) {
+    throw Error("the sending process has freed the tensor");
   }
-  return answer;
-}
-
-std::vector<SharedPage> Sender::pages_of(const ShareHandle& handle) {
-  std::vector<SharedPage> pages;
-  Bytes offset = 0;
-  do {
-    const PageReply reply = ask(handle, offset).reply;
-    for (const SharedPage& page : std::span(reply.pages).first(reply.count)) {
-      if (page.home.size == 0 || page.home.size > handle.size - offset ||
-          (!pages.empty() && page.home.start != pages.back().home.end())) {
-        throw Error("the sender's pages do not fit");
-      }
-      pages.push_back(page);
-      offset += page.home.size;
-    }
-  } while (offset < handle.size);
-  return pages;
-}
-
-void Sender::import_missing(const ShareHandle& handle, const Mirror::View& view,
-                            std::span<const SharedPage> pages) {
-  while (!pages.empty()) {
-    const std::span<const SharedPage> some = pages.first(std::min(pages.size(), kPagesPerReply));
-    pages = pages.subspan(some.size());
-    PageChoice missing;
-    for (std::size_t at = 0; at < some.size(); ++at) missing[at] = !Mirror::has(view, some[at]);
-    if (missing.none()) continue;
-    const Answer answer = ask(handle, some.front().home.start - view.in_sender.start, missing);
-    auto descriptor = answer.descriptors.begin();
-    for (std::size_t at = 0; at < some.size(); ++at) {
-      if (missing[at]) mirror_.import(view, some[at], *descriptor++);
-    }
-  }
+  for (std::size_t at = 0; at < pages.size(); ++at) mirror_.import(pages[at], descriptors[at]);
 }
 
 // PyTorch waits for the current stream before it tells the sender that a tensor is done with. The
 // stock allocator also waits for the whole device as it closes a segment, and programs may rely on
 // that. So this does too, wherever a segment is sure to close there.
-void Sender::close(const Mirror::View& view) {
-  std::unique_lock lock(mutex_);
-  mirror_.close(view);
-  const bool would_close_segment = view.in_sender.size >= kOwnSegment || mirror_.open_views() == 0;
-  lock.unlock();
-  if (would_close_segment) wait_for_device();
-  tidy();
+void Sender::close(const Mirror::View& view, std::uint64_t serial) {
+  run_note([&] {
+    std::unique_lock lock(mutex_);
+    mirror_.close(view);
+    const bool closes_segment = view.in_sender.size >= kOwnSegment || mirror_.open_views() == 0;
+    lock.unlock();
+    if (closes_segment) wait_for_device();
+    try {
+      notes_.send(message(Say::close, {serial}));
+    } catch (const Error&) {
+      notes_.hang_up();
+    }
+    tidy();
+  });
 }
 
 bool Sender::tidy() {
@@ -140,18 +134,20 @@ void Sender::hear_recalls() {
   block_signals_on_this_thread();
   try {
     for (;;) {
-      const auto recall = recalls_.receive_whenever<Recall>();
-      const auto names = std::span(recall.pages).first(std::min(recall.count, recall.pages.size()));
+      std::ignore = notes_.is_readable(kForever);
+      const Channel::Words words = notes_.receive();
+      std::set<PageName> names;
+      for (const std::uint64_t word : words) names.insert(PageName{word});
       std::unique_lock lock(mutex_);
-      const bool is_used = recall.only_asks && mirror_.uses_any(names);
-      if (!recall.only_asks) mirror_.recall(names);
+      mirror_.recall(names);
       lock.unlock();
       bool is_tidy = tidy();
-      recalls_.send(is_used ? std::byte{1} : std::byte{});
-      while (!is_tidy && !recalls_.is_readable(kTimeToTidyAgain)) is_tidy = tidy();
+      notes_.send(message(Say::let_go));
+      while (!is_tidy && !notes_.is_readable(kTimeToTidyAgain)) is_tidy = tidy();
     }
   } catch (const Error&) {
     has_hung_up_ = true;
+    notes_.hang_up();
   }
   if (is_stopping_) return;
   std::unique_lock lock(mutex_);

@@ -1,7 +1,6 @@
 // Peer access, and tensors shared between processes.
 
 #include <c10/cuda/CUDAGuard.h>
-#include <pthread.h>
 
 #include <cstdlib>
 
@@ -33,9 +32,9 @@ cudaError_t Allocator::memcpyAsync(void* to, int to_device, const void* from, in
 caching::ShareableHandle Allocator::shareIpcHandle(void* pointer) {
   const auto address = from_pointer<Address>(pointer);
   for (const auto& pool : devices_.pools()) {
-    if (const std::optional<Share> share = pool->exports().share(address)) {
-      return {static_cast<std::ptrdiff_t>(address - share->memory.start),
-              handle_for(*pool, *share, [this] { return socket_path(); }).encode()};
+    if (std::optional<Share> share = pool->exports().share(address)) {
+      const auto offset = static_cast<std::ptrdiff_t>(address - share->memory.start);
+      return {offset, offers_.offer(pool->exports(), std::move(*share)).encode()};
     }
   }
   TORCH_CHECK(predecessor() != nullptr, "cannot share the tensor at ", pointer,
@@ -52,19 +51,6 @@ std::shared_ptr<void> Allocator::getIpcDevPtr(std::string handle) {
   static std::once_flag stops_at_exit;
   std::call_once(stops_at_exit, [] { std::atexit([] { get().imports_.stop(); }); });
   return imports_.open(devices_.pool(c10::cuda::current_device()), handle);
-}
-
-std::string Allocator::socket_path() {
-  const std::scoped_lock lock(mutex_);
-  if (!server_) {
-    server_ = std::make_unique<ShareServer>([this](int device) {
-      const auto index = static_cast<std::size_t>(device);
-      return index < devices_.pools().size() ? devices_.pools()[index] : nullptr;
-    });
-    std::atexit([] { get().server_->remove_socket(); });
-    pthread_atfork(nullptr, nullptr, [] { get().server_->disown(); });
-  }
-  return server_->path();
 }
 
 }  // namespace torch_pool

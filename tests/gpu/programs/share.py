@@ -1,8 +1,13 @@
 """Sends CUDA tensors between processes. The argument names the scenario."""
 
+import contextlib
 import os
+import signal
 import sys
+import threading
+import time
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import torch
 import torch.multiprocessing
@@ -102,12 +107,110 @@ def take(sender_has_pool, kill):
     sender.kill()
 
 
+def is_stopped(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    while not is_stopped(pid):
+        time.sleep(0.001)
+    try:
+        yield
+        assert is_stopped(pid)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def stopped_sender():
+    here, there = context.Pipe()
+    sender = start(offer, there)
+    torch_pool.enable()
+    message = here.recv_bytes()
+    with stopped(sender.pid):
+        print(ForkingPickler.loads(message).mean().item())
+    sender.kill()
+
+
+def start_receiver():
+    """Returns its process, and a function that sends it a tensor and waits for the drop."""
+    here, there = context.Pipe()
+    receiver = start(copy_each_turn, there)
+    torch_pool.enable()
+
+    def hand_over(tensor):
+        here.send([tensor])
+        return here.recv()
+
+    return receiver, hand_over
+
+
+def stopped_receiver():
+    """A pause has to know that the tensor was dropped, and releases pages as `empty_cache` does."""
+    receiver, hand_over = start_receiver()
+    kept = torch.ones(16 * MIB, device="cuda")
+    hand_over(kept), hand_over(torch.ones(16 * MIB, device="cuda"))
+    with stopped(receiver.pid):
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
+        torch_pool.pause(), torch_pool.resume()
+    print(hand_over(kept))
+    receiver.kill()
+
+
+def driver_files():
+    """Counts them in a forked child."""
+    if (child := os.fork()) == 0:
+        links = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
+        os._exit(min(255, sum("nvidia" in each for each in links)))
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def forking_sender():
+    receiver, hand_over = start_receiver()
+    hand_over(torch.ones(8, device="cuda"))
+    tensor = torch.ones(1024 * MIB, device="cuda")
+    counts = {driver_files()}
+    sending = threading.Thread(target=hand_over, args=(tensor,))
+    sending.start()
+    while sending.is_alive():
+        counts.add(driver_files())
+    print(len(counts))
+    receiver.kill()
+
+
+def keeper_of(tensor):
+    """The process that runs in the folder of the socket which the tensor's handle names."""
+    folder = tensor.untyped_storage()._share_cuda_()[1].split(b"/")[-2].decode()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "cwd").readlink().name == folder:
+                return int(process.name)
+    raise LookupError("there is no keeper")
+
+
+def stopped_keeper():
+    """Only this thread lets the keeper go on, and for that it needs the GIL."""
+    receiver, hand_over = start_receiver()
+    keeper = keeper_of(torch.ones(8, device="cuda"))
+    sending = threading.Thread(target=hand_over, args=(torch.ones(16 * MIB, device="cuda"),))
+    with stopped(keeper):
+        sending.start()
+        sending.join(0.5)
+        print(sending.is_alive())
+    sending.join()
+    os.kill(keeper, signal.SIGKILL)
+    while Path(f"/proc/{keeper}/cwd").exists():
+        time.sleep(0.001)
+    print(hand_over(torch.ones(16 * MIB, device="cuda")))
+    receiver.kill()
+
+
 if __name__ == "__main__":
     scenario = sys.argv[1]
-    if scenario == "siblings":
-        siblings()
-    elif scenario == "turns":
-        turns()
+    if scenario in globals():
+        globals()[scenario]()
     else:
         if scenario != "stock receiver":
             torch_pool.enable()

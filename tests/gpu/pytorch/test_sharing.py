@@ -26,6 +26,22 @@ def test_an_unsuitable_peer_gives_an_error(scenario, cause):
     assert cause in program("share.py", scenario, timeout=300).stdout
 
 
+def test_a_tensor_opens_while_its_sender_is_stopped():
+    assert program("share.py", "stopped_sender", timeout=120).stdout == "1.0\n"
+
+
+def test_memory_is_released_and_paused_while_a_receiver_that_holds_nothing_is_stopped():
+    assert program("share.py", "stopped_receiver", timeout=120).stdout == "3.0\n"
+
+
+def test_workers_that_are_forked_during_a_send_inherit_no_page():
+    assert program("share.py", "forking_sender", timeout=120).stdout == "1\n"
+
+
+def test_other_threads_run_while_the_keeper_is_stopped_and_a_killed_one_is_replaced():
+    assert program("share.py", "stopped_keeper", timeout=120).stdout == "True\n2.0\n"
+
+
 def test_a_sender_with_the_stock_allocator_is_understood():
     assert program("share.py", "stock sender", timeout=300).stdout == "1.0\n"
 

@@ -1,15 +1,23 @@
-// Two pools stand for two processes. The pages still travel through the socket.
+// Two pools stand for two processes. The pages still travel through a real keeper, which needs
+// `python3`.
+
+#include <sys/wait.h>
 
 #include <array>
+#include <filesystem>
 #include <future>
 #include <random>
 
 #include "rig.h"
 #include "share/imports.h"
-#include "share/share_server.h"
+#include "share/offers.h"
 
 namespace torch_pool::testing {
 namespace {
+
+std::string keeper_script() {
+  return std::filesystem::path(__FILE__).parent_path() / "../../../torch_pool/_core/keeper.py";
+}
 
 struct Pair {
   struct Sent {
@@ -19,8 +27,7 @@ struct Pair {
 
   Sent send(Range block) {
     const Share share = sender.pool.exports().share(block.start).value_or(Share{});
-    return {handle_for(sender.pool, share, [&] { return server->path(); }).encode(),
-            block.start - share.memory.start};
+    return {offers->offer(sender.pool.exports(), share).encode(), block.start - share.memory.start};
   }
   std::shared_ptr<void> open(const Sent& sent) { return imports.open(receiver.pool, sent.handle); }
 
@@ -47,11 +54,15 @@ struct Pair {
     return send(block);
   }
 
+  std::atomic<int> waits{0};
+  ShareHost host{{"python3", "-S", keeper_script()}, [this](const std::function<void()>& step) {
+                   ++waits;
+                   step();
+                 }};
   Rig sender{kGiB, {.page_size = 2 * kMiB}};
   Rig receiver{kGiB};
-  Imports imports;
-  std::unique_ptr<ShareServer> server =
-      std::make_unique<ShareServer>([this](int) { return &sender.pool; });
+  Imports imports{host};
+  std::optional<Offers> offers{host};
 };
 
 TEST(a_receiver_maps_only_the_pages_of_the_block) {
@@ -172,26 +183,126 @@ TEST(the_pages_of_a_sender_that_exits_go_with_their_last_tensor) {
   Pair pair;
   pair.open(pair.send(pair.sender.use(8 * kMiB)));
   std::shared_ptr<void> base = pair.open(pair.send(pair.sender.use(2 * kMiB)));
-  pair.server.reset();
+  pair.offers.reset();
   EXPECT(comes_true([&] { return pair.receiver.device->resources() == 3; }));
   base.reset();
   EXPECT_EQ(pair.receiver.device->resources(), 0);
 }
 
-TEST(a_handle_dies_with_its_block_and_its_sender) {
+TEST(a_handle_dies_with_its_pages_and_its_sender) {
   Pair pair;
   const Range block = pair.sender.use(kMiB);
   const Pair::Sent first = pair.send(block);
   pair.sender.free(block);
   const Range again = pair.sender.use(kMiB);
-  const Pair::Sent second = pair.send(again);
-  EXPECT(again.start == block.start && second.handle != first.handle);
+  EXPECT(again.start == block.start && pair.send(again).handle != first.handle);
+  pair.left_after_release(again);
   EXPECT_THROWS(Error, pair.open(first), "has freed the tensor");
-  const std::filesystem::path folder = std::filesystem::path(pair.server->path()).parent_path();
+  const Pair::Sent last = pair.send(pair.sender.use(kMiB));
+  const auto folder =
+      std::filesystem::path(ShareHandle::decode(last.handle).location).parent_path();
   EXPECT(std::filesystem::status(folder).permissions() == std::filesystem::perms::owner_all);
-  pair.server.reset();
-  EXPECT_THROWS(Error, pair.open(second), "has exited");
-  EXPECT(!std::filesystem::exists(folder) && pair.receiver.device->resources() == 0);
+  pair.offers.reset();
+  EXPECT(comes_true([&] { return !std::filesystem::exists(folder); }));
+  EXPECT_THROWS(Error, pair.open(last), "has exited");
+  EXPECT(comes_true([&] { return pair.receiver.device->resources() == 0; }));
+}
+
+TEST(opening_a_share_needs_nothing_from_the_sender) {
+  Pair pair;
+  const Pair::Sent sent = pair.send_stamped(pair.sender.allocate(300 * kMiB), 3);
+  pair.sender.device->set_saboteur([](std::string_view) { throw DriverError("it is stopped"); });
+  EXPECT_EQ(pair.first_byte(sent), 3);
+  pair.sender.device->set_saboteur({});
+}
+
+TEST(each_wait_for_the_keeper_goes_through_the_host_and_known_pages_need_none) {
+  Pair pair;
+  const auto waits_in = [&](const std::function<void()>& step) {
+    pair.waits = 0;
+    step();
+    return pair.waits.load();
+  };
+  const Range block = pair.sender.use(4 * kMiB);
+  Pair::Sent sent;
+  EXPECT_EQ(waits_in([&] { sent = pair.send(block); }), 2);
+  EXPECT_EQ(waits_in([&] { pair.open(sent); }), 1);
+  EXPECT_EQ(waits_in([&] { pair.open(pair.send(block)); }), 0);
+  EXPECT_EQ(waits_in([&] { pair.left_after_release(block); }), 1);
+  EXPECT_EQ(waits_in([&] { pair.left_after_release(pair.sender.use(kMiB)); }), 0);
+}
+
+TEST(a_page_is_imported_once_however_often_it_moves) {
+  Pair pair;
+  pair.sender.pool.configure([](Settings& settings) { settings.slack = 0; });
+  std::mt19937_64 random(1);
+  std::vector<Range> live;
+  const int imports = pair.calls_of("import_page", [&] {
+    for (std::uint8_t turn = 1; turn <= 100; ++turn) {
+      live.push_back(pair.sender.allocate(2 * (10 + (random() % 11)) * kMiB));
+      EXPECT_EQ(pair.first_byte(pair.send_stamped(live.back(), turn)), turn);
+      if (live.size() < 3) continue;
+      pair.sender.free(live.front());
+      live.erase(live.begin());
+    }
+  });
+  EXPECT_LE(1, pair.sender.activity().pages_moved);
+  EXPECT_LE(imports, pair.sender.activity().pages_created);
+}
+
+TEST(a_forked_child_inherits_no_descriptor_of_a_page) {
+  const auto open_files = [] {
+    int count = 0;
+    for (int number = 0; number < 256; ++number) count += lseek(number, 0, SEEK_CUR) >= 0 ? 1 : 0;
+    return count;
+  };
+  Pair pair;
+  const std::shared_ptr<void> kept = pair.open(pair.send(pair.sender.use(kMiB)));
+  const int before = open_files();
+  std::vector<std::future<int>> children;
+  const auto fork_meanwhile = [&](std::string_view call) {
+    if (call != "export_page" && call != "import_page") return;
+    children.push_back(std::async(std::launch::async, [&] {
+      const pid_t child = fork();
+      if (child == 0) _exit(open_files() - before);
+      int status = -1;
+      waitpid(child, &status, 0);
+      return status;
+    }));
+    children.back().wait_for(std::chrono::milliseconds(50));
+  };
+  pair.sender.device->set_onlooker(fork_meanwhile);
+  pair.receiver.device->set_onlooker(fork_meanwhile);
+  pair.open(pair.send(pair.sender.use(6 * kMiB)));
+  pair.sender.device->set_onlooker({});
+  pair.receiver.device->set_onlooker({});
+  EXPECT_EQ(children.size(), 6);
+  for (std::future<int>& child : children) EXPECT_EQ(child.get(), 0);
+}
+
+TEST(a_tensor_can_be_shared_while_another_thread_demotes_others) {
+  Pair pair;
+  pair.sender.pool.configure([](Settings& settings) { settings.offload = Quantity{kGiB}; });
+  const Range warm = pair.sender.stamp(4 * kMiB, 1);
+  const std::array cold{pair.sender.stamp(4 * kMiB, 2).start};
+  std::future<Pair::Sent> sent;
+  pair.sender.device->set_onlooker([&](std::string_view call) {
+    if (call != "create_host_page" || sent.valid()) return;
+    sent = std::async(std::launch::async, [&] { return pair.send(warm); });
+    sent.wait_for(std::chrono::milliseconds(100));
+  });
+  EXPECT_EQ(pair.sender.pool.residence().demote(cold, kUnlimited, {}), 4 * kMiB);
+  EXPECT_EQ(pair.first_byte(sent.get()), 1);
+  pair.sender.device->set_onlooker({});
+}
+
+TEST(a_keeper_that_does_not_start_gives_an_error) {
+  Pair pair;
+  const Range block = pair.sender.use(kMiB);
+  const std::vector<std::string> command = std::exchange(pair.host.keeper_command, {"false"});
+  EXPECT_THROWS(Error, pair.send(block), "false did not start");
+  pair.host.keeper_command = command;
+  EXPECT_EQ(pair.first_byte(pair.send_stamped(block, 3)), 3);
 }
 
 TEST(handles_of_other_allocators_are_refused) {
@@ -199,6 +310,7 @@ TEST(handles_of_other_allocators_are_refused) {
   const std::string ours = pair.send(pair.sender.use(kMiB)).handle;
   EXPECT_THROWS(Error, pair.open({std::string(66, '\2')}), "does not run torch_pool");
   EXPECT_THROWS(Error, pair.open({ours.substr(0, 20)}), "damaged");
+  EXPECT_THROWS(Error, pair.open({ours.substr(0, 100)}), "damaged");
   EXPECT(!pair.sender.pool.exports().share(Address{4096}));
 }
 
