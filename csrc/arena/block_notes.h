@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <vector>
 
 #include "heap/block.h"
@@ -15,9 +16,9 @@ struct BlockNotes final : Attachment {
   std::vector<Use> uses;
   std::shared_ptr<void> stack;
   Loan* loan = nullptr;
-  std::uint64_t share = 0;   ///< Tells this allocation from later ones at the same address.
-  std::uint64_t opened = 0;  ///< Counts the requests for its pages since it was last shared.
-  bool is_demoted = false;   ///< At some time, if not now. See Note [Demoted pages].
+  std::uint64_t share = 0;  ///< Tells this allocation from later ones at the same address.
+  std::chrono::steady_clock::time_point sent_at;  ///< When it was last shared.
+  bool is_demoted = false;  ///< At some time, if not now. See Note [Demoted pages].
 };
 
 inline const BlockNotes* find_notes(const Block& block) {

@@ -62,11 +62,6 @@ void PageSupply::wait_for_holders() {
   if (const auto holders = copy_under(mutex_, holders_)) holders->wait();
 }
 
-bool PageSupply::holders_may_use(std::span<const PageName> pages) {
-  const auto holders = copy_under(mutex_, holders_);
-  return !holders || holders->may_use(pages);
-}
-
 bool PageSupply::device_gives(Bytes size) {
   const std::optional<PageHandle> page =
       driver_.create_page(round_up(size, driver_.traits().granularity));

@@ -17,8 +17,6 @@ class PageHolders {
   virtual void recall(std::span<const PageName> pages) = 0;
   /// Waits until they have, for a bounded time.
   virtual void wait() = 0;
-  /// False only if none of them has a tensor in those pages.
-  [[nodiscard]] virtual bool may_use(std::span<const PageName> pages) = 0;
 };
 
 /// Creates pages, and gives them back to the driver. Safe from any thread.
@@ -45,7 +43,6 @@ class PageSupply {
   /// From now on, `release` recalls shared pages from them.
   void set_holders(std::shared_ptr<PageHolders> holders);
   void wait_for_holders();
-  [[nodiscard]] bool holders_may_use(std::span<const PageName> pages);
 
   /// Whether the device gives `size` bytes when it is asked, whatever it reports as free.
   [[nodiscard]] bool device_gives(Bytes size);

@@ -4,7 +4,7 @@
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include "share/imports.h"
-#include "share/share_server.h"
+#include "share/offers.h"
 #include "torch/devices.h"
 #include "torch/libraries.h"
 #include "torch/predecessor.h"
@@ -25,6 +25,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   /// Touches no CUDA state.
   [[nodiscard]] static Allocator& get();
   [[nodiscard]] Devices& devices() { return devices_; }
+  [[nodiscard]] Libraries& libraries() { return libraries_; }
   /// Changes the settings of every device.
   void configure(const Configurator::Change& change);
 
@@ -87,6 +88,8 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 #endif
 
   // Other devices and processes: allocator_sharing.cpp
+  /// Call before any tensor is shared.
+  void set_share_host(ShareHost host) { share_host_ = std::move(host); }
   void enablePeerAccess(Device device, Device owner) override;
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
                           cudaStream_t stream, bool peers) override;
@@ -124,7 +127,6 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   [[nodiscard]] void* allocate_on(Device device, cudaStream_t stream, size_t size);
   [[noreturn]] void raise(const OutOfMemory& error);
   [[nodiscard]] static c10::DataPtr own(void* pointer, Device device);
-  [[nodiscard]] std::string socket_path();
   [[nodiscard]] bool release_inherited();
   [[nodiscard]] bool is_inherited(Device device, c10::MempoolId_t id) const;
 
@@ -132,11 +134,12 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   Libraries libraries_;
   Recorder recorder_;
   Uncached uncached_;
-  Imports imports_;
+  ShareHost share_host_;
+  Imports imports_{share_host_};
+  Offers offers_{share_host_};
   caching::CUDAAllocator* stock_ = nullptr;  ///< In use or not. Null if another one was in place.
   std::atomic<Predecessor*> predecessor_{nullptr};
   std::mutex mutex_;  ///< For the members below.
-  std::unique_ptr<ShareServer> server_;
   std::vector<caching::OutOfMemoryObserver> observers_;
   std::vector<caching::OutOfMemoryObserver> rejection_observers_;
 };

@@ -65,6 +65,7 @@ void Allocator::setNoSplit(Device device, c10::MempoolId_t id) {
 
 void Allocator::beginAllocateToPool(Device device, c10::MempoolId_t id,
                                     std::function<bool(cudaStream_t)> filter) {
+  libraries_.before_capture();
   is_inherited(device, id)
       ? stock_->beginAllocateToPool(device, id, filter)
       : devices_.pool(device).private_pools().begin_route(

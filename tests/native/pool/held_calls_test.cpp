@@ -45,8 +45,7 @@ void use_every_feature(Rig& rig) {
   rig.pool.reserve(24 * kMiB);
   rig.pool.unreserve(24 * kMiB);
   const Share share = rig.pool.exports().share(kept[0].start).value_or(Share{});
-  const auto all = [](std::size_t) { return true; };
-  EXPECT(!rig.pool.exports().pages(kept[0].start, share.serial, 0, 1, all).descriptors.empty());
+  EXPECT(rig.pool.exports().descriptor_of(share.pages.at(0)).is_open());
 
   const Tag region = make_tag("held");
   const Range paused = rig.stamp(4 * kMiB, 1, region);
