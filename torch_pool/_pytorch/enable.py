@@ -9,6 +9,7 @@ from torch_pool._control.turns import CellTurns
 from torch_pool._core import nccl
 from torch_pool._core.enabled import is_enabled, mark_enabled
 from torch_pool._core.gpus import missing_cuda
+from torch_pool._core.legacy_ipc import watch_for_legacy_ipc
 from torch_pool._core.settings import parse_settings, settings_from_environment, to_native
 from torch_pool._explaining.roots import notebook_shell
 from torch_pool._explaining.uncaught import explain_uncaught_errors
@@ -80,6 +81,7 @@ def _start() -> None:
 
     install()
     mark_enabled()
+    watch_for_legacy_ipc()
     explain_uncaught_errors()
     if shell := notebook_shell():
         CellTurns(shell)
