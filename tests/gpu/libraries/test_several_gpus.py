@@ -1,8 +1,9 @@
-"""Two ranks on two GPUs get the stock allocator's results."""
+"""Two ranks, on two GPUs or on one, get the stock allocator's results."""
 
 import json
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,22 +11,51 @@ from support import ROOT, run
 
 from torch_pool._core.gpus import gpu_count
 
+ON_ONE_GPU = ["ddp", "fsdp", "captured_all_reduce"]
+STARTS = {
+    "stock": ({"TORCH_POOL": "0"}, []),
+    "early": ({"TORCH_POOL": "slack=0"}, []),
+    "late": ({"TORCH_POOL": "0"}, ["--late"]),
+    "early, asked to register": ({"TORCH_POOL": "slack=0", "NCCL_GRAPH_REGISTER": "1"}, []),
+    "late, asked to register": ({"TORCH_POOL": "0", "NCCL_GRAPH_REGISTER": "1"}, ["--late"]),
+}
 
-def results(setting, ranks, *scenarios):
+
+def results(start, ranks, *arguments):
+    """What each rank printed, and the values that NCCL found for NCCL_GRAPH_REGISTER."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    env = {"TORCH_POOL": setting, "NCCL_SOCKET_IFNAME": "lo"}
+    variables, flags = STARTS[start]
+    env = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "ENV"}
     program = ROOT / "tests/gpu/programs/several_gpus.py"
-    output = run(*torchrun, program, *scenarios, env=env, timeout=300).stdout
-    return json.loads(re.search("results: (.*)", output)[1])
+    output = run(*torchrun, program, *arguments, *flags, env=env | variables, timeout=300).stdout
+    found = re.findall(r"NCCL_GRAPH_REGISTER set by environment to (\d)", output)
+    return json.loads(re.search(r"results: (.*}\])", output)[1]), found
+
+
+def expect_the_same(stock, ours, scenarios):
+    assert [rank["allocator"] for rank in stock] == ["native"] * len(stock)
+    assert all(len(set(stock[0][name])) >= 4 for name in scenarios)
+    assert ours == [rank | {"allocator": "torch_pool", "moved": True} for rank in stock]
 
 
 def compare(ranks, *scenarios):
-    stock, ours = (results(setting, ranks, *scenarios) for setting in ("0", "slack=0"))
-    assert [rank.pop("allocator") for rank in stock] == ["native"] * ranks
-    assert [rank.pop("allocator") for rank in ours] == ["torch_pool"] * ranks
-    assert all(len(set(stock[0][name])) >= 4 for name in scenarios)
-    assert ours == stock
+    stock, ours = (results(start, ranks, *scenarios)[0] for start in ("stock", "early"))
+    expect_the_same(stock, ours, scenarios)
+
+
+@pytest.fixture(scope="module")
+def on_one_gpu():
+    """The runs go side by side, because most of their time is spent starting."""
+    with ThreadPoolExecutor(len(STARTS)) as threads:
+        return {each: threads.submit(results, each, 2, "--one-gpu", *ON_ONE_GPU) for each in STARTS}
+
+
+@pytest.mark.parametrize("start", [each for each in STARTS if each != "stock"])
+def test_two_ranks_on_one_gpu(on_one_gpu, start):
+    ours, graph_register = on_one_gpu[start].result()
+    expect_the_same(on_one_gpu["stock"].result()[0], ours, ON_ONE_GPU)
+    assert graph_register == ["0", "0"]
 
 
 @pytest.mark.skipif(gpu_count() < 2, reason="needs two GPUs")

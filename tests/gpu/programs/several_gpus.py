@@ -1,7 +1,8 @@
 """Runs each scenario named in the arguments on every rank of torchrun, and prints the results.
 
 TORCH_POOL chooses the allocator. With two ranks a sum does not depend on its order, so the results
-of both allocators are equal bit for bit.
+of both allocators are equal bit for bit. With `--one-gpu` the ranks share a GPU, and with `--late`
+torch_pool is enabled once NCCL has started.
 """
 
 import hashlib
@@ -20,7 +21,7 @@ import torch_pool
 
 MIB = 1 << 20
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-DEVICE = torch.device("cuda", RANK)
+DEVICE = torch.device("cuda", 0 if "--one-gpu" in sys.argv else RANK)
 
 
 def digest(tensor):
@@ -113,9 +114,16 @@ def symmetric_memory():
 
 def main():
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    if "--one-gpu" in sys.argv:
+        # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+        os.environ.update(NCCL_HOSTID=f"host{RANK}", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
     torch.cuda.set_device(DEVICE)
     dist.init_process_group("nccl", device_id=DEVICE)
-    results = {name: list(globals()[name]()) for name in sys.argv[1:]}
+    if "--late" in sys.argv:
+        dist.barrier()
+        torch_pool.enable(slack=0)
+    results = {name: list(globals()[name]()) for name in sys.argv[1:] if name[0] != "-"}
+    results["moved"] = torch_pool.is_enabled() and torch_pool.stats().pages_moved > 0
     everyone = [None] * RANKS
     dist.all_gather_object(everyone, results | {"allocator": torch.cuda.get_allocator_backend()})
     if RANK == 0:
