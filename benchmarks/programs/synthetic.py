@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 from multiprocessing.connection import Connection
+from multiprocessing.queues import Queue
 
 import torch
 from torch import nn
@@ -194,6 +195,37 @@ def weight_sync_one(setup: Setup) -> Step:
     return _weight_sync(setup, 1)
 
 
+def _consume_batches(
+    batches: "Queue[torch.Tensor]", sender: Connection, unused: Connection
+) -> None:
+    unused.close()  # Otherwise the sender's exit would not end the pipe.
+    with contextlib.suppress(EOFError, ConnectionError):
+        while sender.recv():
+            sender.send(int(batches.get()[-1]))
+
+
+def queued_batches(setup: Setup) -> Step:
+    """Puts fresh batches of 150 to 300 MiB in a queue, two ahead of the process that reads them."""
+    context = multiprocessing.get_context("fork")
+    batches: Queue[torch.Tensor] = context.Queue()
+    here, there = multiprocessing.Pipe()
+    context.Process(target=_consume_batches, args=(batches, there, here), daemon=True).start()
+    there.close()
+    batches.cancel_join_thread()
+
+    def put() -> None:
+        batches.put(setup.block(setup.shapes.randint(150, 300) * MIB).zero_())
+        here.send(True)
+
+    def step() -> None:
+        put()
+        here.recv()
+
+    put()
+    put()
+    return step
+
+
 def lend_a_cache(setup: Setup) -> Step:
     """A cache of 14 GiB makes way for training, and comes back without its contents.
 
@@ -243,5 +275,6 @@ PATTERNS = [
     Program(many_pending, settling_steps=0, timed_steps=1, runs_alone=True),
     Program(weight_sync_many, settling_steps=2, timed_steps=10),
     Program(weight_sync_one, settling_steps=2, timed_steps=20),
+    Program(queued_batches, settling_steps=2, timed_steps=100),
     Program(lend_a_cache, settling_steps=3, timed_steps=5),
 ]
