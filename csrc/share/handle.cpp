@@ -1,6 +1,5 @@
 #include "share/handle.h"
 
-#include <cstring>
 #include <string_view>
 
 #include "base/errors.h"
@@ -27,8 +26,9 @@ void append(std::string& bytes, const Value& value) {
 template <typename Value>
 Value take_front(std::string_view& bytes) {
   Value value{};
-  if (bytes.size() < sizeof value) throw Error(kDamaged);
-  std::memcpy(&value, bytes.data(), sizeof value);
+  if (bytes.copy(reinterpret_cast<char*>(&value), sizeof value) < sizeof value) {
+    throw Error(kDamaged);
+  }
   bytes.remove_prefix(sizeof value);
   return value;
 }

@@ -20,7 +20,7 @@ std::shared_ptr<Keeper> Offers::running_keeper() {
   std::shared_ptr<Keeper> started;
   host_.run_wait([&] { started = std::make_shared<Keeper>(host_); });
   const std::scoped_lock lock(mutex_);
-  if (keeper_ == known) keeper_ = started;  // Otherwise another thread was quicker.
+  if (keeper_ == known) keeper_ = std::move(started);  // Otherwise another thread was quicker.
   return keeper_;
 }
 

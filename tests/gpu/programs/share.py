@@ -176,7 +176,7 @@ def forking_sender():
     sending.start()
     while sending.is_alive():
         counts.add(driver_files())
-    print(len(counts))
+    print(max(counts) - min(counts))
     receiver.kill()
 
 
