@@ -62,7 +62,7 @@ struct Pair {
   Rig sender{kGiB, {.page_size = 2 * kMiB}};
   Rig receiver{kGiB};
   Imports imports{host};
-  std::optional<Offers> offers{host};
+  std::unique_ptr<Offers> offers = std::make_unique<Offers>(host);
 };
 
 TEST(a_receiver_maps_only_the_pages_of_the_block) {
