@@ -3,7 +3,7 @@
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include "share/imports.h"
-#include "share/share_server.h"
+#include "share/offers.h"
 #include "torch/devices.h"
 #include "torch/libraries.h"
 #include "torch/recorder.h"
@@ -23,6 +23,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   /// Touches no CUDA state.
   [[nodiscard]] static Allocator& get();
   [[nodiscard]] Devices& devices() { return devices_; }
+  [[nodiscard]] Libraries& libraries() { return libraries_; }
   /// Changes the settings of every device.
   void configure(const Configurator::Change& change);
 
@@ -90,6 +91,8 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 #endif
 
   // Other devices and processes: allocator_sharing.cpp
+  /// Call before any tensor is shared.
+  void set_share_host(ShareHost host) { share_host_ = std::move(host); }
   void enablePeerAccess(Device device, Device owner) override;
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
                           cudaStream_t stream, bool peers) override;
@@ -126,16 +129,16 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 
   [[nodiscard]] void* allocate_on(Device device, Stream stream, size_t size);
   [[nodiscard]] static c10::DataPtr own(void* pointer, Device device);
-  [[nodiscard]] std::string socket_path();
 
   Devices devices_;
   Libraries libraries_;
   Recorder recorder_;
   Uncached uncached_;
-  Imports imports_;
+  ShareHost share_host_;
+  Imports imports_{share_host_};
+  Offers offers_{share_host_};
   caching::CUDAAllocator* stock_ = nullptr;  ///< In use or not. Null if another one was in place.
   std::mutex mutex_;                         ///< For the members below.
-  std::unique_ptr<ShareServer> server_;
   std::vector<caching::OutOfMemoryObserver> observers_;
   std::vector<caching::OutOfMemoryObserver> rejection_observers_;
 };

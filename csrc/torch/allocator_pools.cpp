@@ -50,6 +50,7 @@ void Allocator::setNoSplit(Device device, c10::MempoolId_t id) {
 
 void Allocator::beginAllocateToPool(Device device, c10::MempoolId_t id,
                                     std::function<bool(cudaStream_t)> filter) {
+  libraries_.before_capture();
   devices_.pool(device).private_pools().begin_route(
       id, on_streams(filter), devices_.current_stream(device), this_thread.region);
 }

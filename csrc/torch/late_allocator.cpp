@@ -128,6 +128,7 @@ caching::CheckpointDelta LateAllocator::setCheckpointPoolState(
 
 void LateAllocator::beginAllocateToPool(Device device, PoolId id,
                                         std::function<bool(cudaStream_t)> filter) {
+  ours_.libraries().before_capture();
   owner_of(device, id).beginAllocateToPool(device, id, filter);
   predecessor_.pools().note_begin(device, id, filter);
 }
