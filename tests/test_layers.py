@@ -1,12 +1,16 @@
-"""The package's modules import each other one way."""
+"""The modules of the package, and the folders of csrc, depend on each other one way."""
 
 import ast
 import graphlib
+import re
 
 from support import ROOT
 
 LAYERS = ["_errors", "_loader", "_core", "_offloading", "_control", "_by_hand", "_tracing"]
 LAYERS += ["_explaining", "_pytorch", "_cli"]
+NATIVE_LAYERS = ["base", "driver", "sim", "heap", "ledger", "order", "pages", "arena", "pinned"]
+NATIVE_LAYERS += ["growth", "host", "pool", "share", "trace", "cooperation", "guard", "memory"]
+NATIVE_LAYERS += ["torch", "python"]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.glob("torch_pool/**/*.py")
@@ -40,3 +44,22 @@ def test_a_package_imports_only_those_before_it():
         if None not in (layer_of(module), layer_of(other)) and layer_of(other) > layer_of(module)
     ]
     assert upward == []
+
+
+def test_a_native_folder_includes_only_those_before_it():
+    assert {each.name for each in (ROOT / "csrc").iterdir() if each.is_dir()} == set(NATIVE_LAYERS)
+    upward = [
+        (str(path.relative_to(ROOT)), folder)
+        for path in ROOT.glob("csrc/*/*")
+        for folder in re.findall(r'#include "(\w+)/', path.read_text())
+        if NATIVE_LAYERS.index(folder) > NATIVE_LAYERS.index(path.parent.name)
+    ]
+    assert upward == []
+
+
+def test_only_the_top_native_folders_know_of_pytorch_and_python():
+    foreign = re.compile(r"#include <(c10/|ATen/|torch/|pybind11/|Python\.h)")
+    knowing = {
+        path.parent.name for path in ROOT.glob("csrc/*/*") if foreign.search(path.read_text())
+    }
+    assert knowing == {"torch", "python"}

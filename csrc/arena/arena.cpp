@@ -16,19 +16,6 @@ Bytes idle_bytes(const Area& area, const PageTable& pages) {
   return total;
 }
 
-Arena::Lock Arena::lock_settled(const Space& space) {
-  for (;; transit_.wait()) {
-    if (Lock held = lock(); space.presence != Presence::changing) return held;
-  }
-}
-
-Arena::Lock Arena::lock_present(const Space& space) {
-  Lock held = lock_settled(space);
-  if (space.is_present()) return held;
-  throw PauseError("cannot allocate while " + subject_of(space.tag) +
-                   " is paused; call torch_pool.resume() first");
-}
-
 bool Arena::break_paging() {
   paging_ = false;
   return !std::exchange(paging_broken_, true);
@@ -48,14 +35,6 @@ Area& Arena::area_in(Space& space, const Request& request) const {
   const bool plain = !paging_ || space.source || space.whole_segments ||
                      (space.tag == nullptr && request.plain_for >= least);
   return space.area(plain ? Backing::plain : request.backing, size_class_of(request.size));
-}
-
-std::pair<std::shared_ptr<Space>, Area*> Arena::locate(const Request& request) {
-  Lock held = lock_settled(spaces_.main());
-  const std::shared_ptr<Space> space = find_space(request, true)->shared_from_this();
-  held.unlock();
-  held = lock_present(*space);
-  return {space, &area_in(*space, request)};
 }
 
 void Arena::log_allocation(Block& block, const Origin* origin) {
@@ -119,6 +98,60 @@ Block* Arena::live_block_around(Address address) const {
     }
   }
   return nullptr;
+}
+
+void Arena::add_page(const Area& area, PageTable& source, Address home) {
+  table_.move_in(source, home, home);
+  const Page& page = table_.page_at(home);
+  add_held(area, page.size, page.place);
+}
+
+void Arena::move_page(const Area& from_area, Address from, const Area& to_area, Address to) {
+  table_.move_in(table_, from, to);
+  if (&from_area == &to_area) return;
+  const Page& page = table_.page_at(to);
+  remove_held(from_area, page.size, page.place);
+  add_held(to_area, page.size, page.place);
+}
+
+Pages Arena::remove_pages(const Area& area, Range range) {
+  Pages pages = table_.take(range);
+  for (const std::unique_ptr<Page>& page : pages) {
+    remove_held(area, page->size, page->place);
+    if (page->place == Place::device) budget_.note_release(page->size);
+  }
+  return pages;
+}
+
+void Arena::add_paused(const Area& area, Bytes size) {
+  area.footprint.held += size;
+  ledger_.stats().paused_bytes.add(size);
+}
+
+void Arena::remove_paused(const Area& area, Bytes size) {
+  area.footprint.held -= size;
+  ledger_.stats().paused_bytes.remove(size);
+}
+
+Block& Arena::add_segment(Area& area, Range range, const Caller& caller, std::int32_t serial) {
+  area.segment_serials[range.start] =
+      serial != 0 ? serial : static_cast<std::int32_t>(++segments_made_ % INT32_MAX);
+  ledger_.stats().segments.add(area.size_class, 1);
+  add_held(area, range.size);
+  log(Action::segment_allocate, range, area, caller);
+  return area.add_segment(range, caller.stream);
+}
+
+std::int32_t Arena::remove_segment(Block& whole, const Origin* origin) {
+  Area& area = area_of(whole);
+  const Range range = whole.range();
+  // NCCL must hear of this while the segment is still there.
+  log(Action::segment_free, range, area, {stream_of(whole), origin});
+  ledger_.stats().segments.remove(area.size_class, 1);
+  remove_held(area, range.size);
+  budget_.note_release(range.size);
+  area.remove_range(whole);
+  return area.segment_serials.extract(range.start).mapped();
 }
 
 void Arena::add_held(const Area& area, Bytes size, Place place) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <mutex>
-
 #include "arena/block_notes.h"
 #include "arena/demoted_pages.h"
 #include "arena/loans.h"
@@ -11,38 +9,27 @@
 #include "base/address_table.h"
 #include "ledger/ledger.h"
 #include "order/stream_order.h"
+#include "pages/budget.h"
 #include "pages/page_table.h"
-#include "pages/transit.h"
 
 namespace torch_pool {
 
-/// A pool's blocks, and the lock that guards them. It makes no driver call.
-///
-/// Note [The pool's lock]. Every other method here needs the lock. The parts above `arena/` in
-/// docs/design.md take it for a few lines at a time, and call the driver and foreign code without
-/// it.
+/// A pool's blocks, its pages, and the accounts of both. It makes no driver call, and is reached
+/// only through `ArenaLock`.
 ///
 /// The steps of a hit are defined in this header, so that the compiler can flatten them into one
 /// function. Whatever they call off that path is marked `noinline`.
 class Arena {
  public:
-  using Lock = std::unique_lock<SpinLock>;
-
-  Arena(Ledger& ledger, StreamOrder& order, const PageTable& table)
-      : ledger_(ledger),
-        timeline_(order.timeline),
+  Arena(const DeviceTraits& traits, StreamOrder& order, const Grants& grants)
+      : timeline_(order.timeline),
         routes_(order.captures),
-        loans_(ledger, table, order.timeline) {}
+        budget_(traits, ledger_.stats(), grants),
+        loans_(ledger_, table_, order.timeline) {}
 
-  [[nodiscard]] Lock lock() { return Lock(mutex_); }
-  /// Locks once `space` is not changing.
-  [[nodiscard]] Lock lock_settled(const Space& space);
-  /// The same, and throws `PauseError` if it is paused.
-  [[nodiscard]] Lock lock_present(const Space& space);
-  /// Needs no lock.
-  [[nodiscard]] Transit& transit() { return transit_; }
-
-  [[nodiscard]] Ledger& ledger() const { return ledger_; }
+  [[nodiscard]] Ledger& ledger() { return ledger_; }
+  [[nodiscard]] Budget& budget() { return budget_; }
+  [[nodiscard]] const PageTable& table() const { return table_; }
   [[nodiscard]] Spaces& spaces() { return spaces_; }
   [[nodiscard]] Loans& loans() { return loans_; }
   [[nodiscard]] DemotedPages& demoted() { return demoted_; }
@@ -66,8 +53,8 @@ class Arena {
     space = find_space(request);
     return space != nullptr ? &area_in(*space, request) : nullptr;
   }
-  /// Makes the space if need be. Takes the lock itself, and throws `PauseError`.
-  [[nodiscard]] std::pair<std::shared_ptr<Space>, Area*> locate(const Request& request);
+  [[nodiscard, gnu::noinline]] Space* find_space(const Request& request, bool make = false);
+  [[nodiscard, gnu::noinline]] Area& area_in(Space& space, const Request& request) const;
 
   /// Hands out the first `size` bytes of a free block.
   Receipt take(Block& block, Bytes size, const Request& request) {
@@ -116,8 +103,21 @@ class Arena {
   void note_use(Block& block, const Use& use);
   [[nodiscard]] Block* live_block_around(Address address) const;
 
-  void add_held(const Area& area, Bytes size, Place place = Place::device);
-  void remove_held(const Area& area, Bytes size, Place place = Place::device);
+  // Memory comes and goes through these alone, and they keep all the accounts: the page table, the
+  // area's footprint, the statistics and the headroom that is owed.
+
+  /// Takes the page that `source` has at `home`. It allocates nothing.
+  void add_page(const Area& area, PageTable& source, Address home);
+  void move_page(const Area& from_area, Address from, const Area& to_area, Address to);
+  [[nodiscard]] Pages remove_pages(const Area& area, Range range);
+  /// Counts addresses as backed whose pages were removed by a pause, or stops counting them.
+  void add_paused(const Area& area, Bytes size);
+  void remove_paused(const Area& area, Bytes size);
+  /// The segment becomes one free block. `serial` is zero unless it was in the pool before.
+  Block& add_segment(Area& area, Range range, const Caller& caller, std::int32_t serial = 0);
+  /// Returns the serial number of the segment, which is one free block.
+  std::int32_t remove_segment(Block& whole, const Origin* origin);
+
   /// The bytes held that count towards a reservation: those that ordinary tensors can come to use.
   [[nodiscard]] Bytes reservable_bytes() const;
 
@@ -136,24 +136,25 @@ class Arena {
     ledger_.count_reusable(block, area.size_class);
   }
 
-  [[nodiscard, gnu::noinline]] Space* find_space(const Request& request, bool make = false);
-  [[nodiscard, gnu::noinline]] Area& area_in(Space& space, const Request& request) const;
+  void add_held(const Area& area, Bytes size, Place place = Place::device);
+  void remove_held(const Area& area, Bytes size, Place place = Place::device);
   Block& make_free_with_notes(Block& block, const Origin* origin);
   [[gnu::noinline]] void log_allocation(Block& block, const Origin* origin);
   [[gnu::noinline]] Block& retire_with_notes(Block& block, const Origin* origin);
 
-  SpinLock mutex_;
   bool paging_ = false;
   bool paging_broken_ = false;
-  Ledger& ledger_;
   const Timeline& timeline_;
   AddressTable<Block> live_;
   Routes routes_;
   Spaces spaces_;
+  Ledger ledger_;
+  Budget budget_;
+  PageTable table_;
   Loans loans_;
   DemotedPages demoted_;
   Bytes plain_held_ = 0;
-  Transit transit_;
+  std::uint64_t segments_made_ = 0;
 };
 
 /// False for a live block that surely has no host pages.

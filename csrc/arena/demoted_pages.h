@@ -7,8 +7,7 @@
 
 namespace torch_pool {
 
-/// The host pages that were put under live blocks. It makes no driver call, and needs the pool's
-/// lock.
+/// The host pages that were put under live blocks. It makes no driver call.
 ///
 /// Note [Demoted pages]. A new tensor must not land on a host page. So whatever is free in one is
 /// withdrawn from its heap, until the page is promoted or has no live block left.

@@ -93,13 +93,13 @@ void Loans::count_move(const Area& from, const Area& to, Bytes size) {
     ledger_.count_reclassed(from.size_class, to.size_class, size);
 }
 
-void Loans::settle(Loan& loan, PageTable& table) {
+void Loans::make_permanent(Loan& loan) {
   Address to = loan.head->address;
   // Work that was queued before the loan was taken may still use the lenders' addresses.
   const Epoch epoch = timeline_.now();
   for (const Loan::Extent& extent : loan.extents) {
-    for (const Home& home : table.homes_in(extent.pages)) {
-      table.move_in(table, home.range.start, std::exchange(to, to + home.range.size));
+    for (const Home& home : table_.homes_in(extent.pages)) {
+      table_.move_in(table_, home.range.start, std::exchange(to, to + home.range.size));
     }
     extent.lent->epoch = epoch;
     extent.area->hollow(*extent.lent);
@@ -114,9 +114,9 @@ void Loans::settle(Loan& loan, PageTable& table) {
   loans_.erase(std::find_if(first, end, [&](const auto& entry) { return &entry.second == &loan; }));
 }
 
-void Loans::settle_all(PageTable& table) {
+void Loans::make_all_permanent() {
   forget_idle();
-  while (!loans_.empty()) settle(loans_.begin()->second, table);
+  while (!loans_.empty()) make_permanent(loans_.begin()->second);
 }
 
 void Loans::forget_idle() {

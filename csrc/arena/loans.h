@@ -34,8 +34,7 @@ struct Loan {
   [[nodiscard]] bool is_out() const { return head->is_backed(); }
 };
 
-/// Makes a move that a loop repeats cost nothing after the first time. It makes no driver call, and
-/// needs the pool's lock.
+/// Makes a move that a loop repeats cost nothing after the first time. It makes no driver call.
 ///
 /// Note [Loans]. An ordinary move is for good, so it changes where every later request goes, and a
 /// loop may never see the same layout twice. A loan leaves the layout alone: its pages return when
@@ -44,7 +43,7 @@ struct Loan {
 /// lenders' addresses are in no index, so no page is ever live at two addresses.
 class Loans {
  public:
-  Loans(Ledger& ledger, const PageTable& table, const Timeline& timeline)
+  Loans(Ledger& ledger, PageTable& table, const Timeline& timeline)
       : ledger_(ledger), table_(table), timeline_(timeline) {}
 
   [[nodiscard]] bool empty() const { return loans_.empty(); }
@@ -58,9 +57,9 @@ class Loans {
   /// Call in place of freeing its head.
   void give_back(Loan& loan);
 
-  /// Makes a loan that is out an ordinary block, whose pages stay with it. `table` is the same one.
-  void settle(Loan& loan, PageTable& table);
-  void settle_all(PageTable& table);
+  /// Makes a loan that is out an ordinary block, whose pages stay with it.
+  void make_permanent(Loan& loan);
+  void make_all_permanent();
   /// Forgets the loans that are not out. Their addresses become holes with stale mappings.
   void forget_idle();
 
@@ -83,7 +82,7 @@ class Loans {
   Table::iterator forget(Table::iterator loan);
 
   Ledger& ledger_;
-  const PageTable& table_;
+  PageTable& table_;
   const Timeline& timeline_;
   Table loans_;
   Bytes bytes_ = 0;

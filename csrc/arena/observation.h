@@ -1,15 +1,13 @@
 #pragma once
 
-#include "arena/arena.h"
+#include "arena/arena_lock.h"
 
 namespace torch_pool {
 
-/// The one way to observe a pool as it works: peaks, watchers, the history and the journal. Safe
-/// from any thread, without the pool's lock.
+/// The one way to observe a pool as it works: peaks, watchers, the history and the journal.
 class Observation {
  public:
-  Observation(Arena& arena, ActivityLog& activity)
-      : arena_(arena), ledger_(arena.ledger()), activity_(activity) {}
+  Observation(SharedArena& arena, ActivityLog& activity) : arena_(arena), activity_(activity) {}
 
   /// The most bytes that were live since that reader's last call, and the bytes live now.
   [[nodiscard]] std::pair<Bytes, Bytes> take_recent_peak(Ledger::Reader reader);
@@ -30,8 +28,7 @@ class Observation {
   void mark_step();
 
  private:
-  Arena& arena_;
-  Ledger& ledger_;
+  SharedArena& arena_;
   ActivityLog& activity_;
 };
 

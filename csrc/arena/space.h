@@ -109,7 +109,7 @@ struct Space : std::enable_shared_from_this<Space> {
   const PoolId id;  ///< As PyTorch sees it, to which spilled blocks are part of the main pool.
   const Role role;
   Presence presence = Presence::present;
-  bool lends_on_oom = false;
+  bool serves_on_oom = false;
   bool whole_segments = false;
   int references = 0;
   Tag tag = nullptr;

@@ -28,12 +28,13 @@ class SpinLock {
   /// Always false unless the build is checked.
   [[nodiscard]] static bool any_held_by_this_thread() { return held_by_this_thread_ > 0; }
 
- private:
 #ifdef TORCH_POOL_CHECKED
   static constexpr bool kChecked = true;
 #else
   static constexpr bool kChecked = false;
 #endif
+
+ private:
   static constexpr int kSpins = 64;
   static constexpr int kYields = 128;
   static constexpr std::chrono::microseconds kNap{20};

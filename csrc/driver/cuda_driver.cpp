@@ -25,8 +25,8 @@ std::atomic<Bytes> host_page_bytes{0};
 
 class CudaDriver final : public Driver {
  public:
-  CudaDriver(int ordinal, CudaHost host)
-      : device_(device_numbered(ordinal)), host_(std::move(host)) {
+  CudaDriver(int ordinal, CudaExtras library)
+      : device_(device_numbered(ordinal)), library_(std::move(library)) {
     TP_CUDA(cuDeviceTotalMem, &traits_.capacity, device_);
     traits_.ordinal = ordinal;
     traits_.can_export_pages =
@@ -177,7 +177,7 @@ class CudaDriver final : public Driver {
   std::optional<Address> allocate_segment(Bytes size) override {
     bind_thread();
     const Scope scope(*this);
-    if (host_.allocate_segment) return host_.allocate_segment(size);
+    if (library_.allocate_segment) return library_.allocate_segment(size);
     CUdeviceptr start = 0;
     const CUresult result = api_.cuMemAlloc(&start, size);
     return unless_full(Address{start}, result, "cuMemAlloc");
@@ -185,7 +185,7 @@ class CudaDriver final : public Driver {
 
   void free_segment(Address segment) override {
     const Scope scope(*this);
-    host_.free_segment ? host_.free_segment(segment) : TP_CUDA(cuMemFree, raw(segment));
+    library_.free_segment ? library_.free_segment(segment) : TP_CUDA(cuMemFree, raw(segment));
   }
 
   std::string export_segment(Address segment) override {
@@ -278,14 +278,14 @@ class CudaDriver final : public Driver {
   }
 
   std::vector<Stream> lasting_streams() override {
-    learn_of_host_streams();
+    learn_of_extra_streams();
     const std::scoped_lock lock(mutex_);
     return {lasting_.begin(), lasting_.end()};
   }
 
   bool is_lasting(Stream stream) override {
     if (stream == Stream{}) return true;
-    learn_of_host_streams();
+    learn_of_extra_streams();
     const std::scoped_lock lock(mutex_);
     return lasting_.contains(stream);
   }
@@ -478,13 +478,13 @@ class CudaDriver final : public Driver {
     return properties;
   }
 
-  void learn_of_host_streams() {
-    if (knows_host_streams_ || !host_.lasting_streams) return;
+  void learn_of_extra_streams() {
+    if (knows_extra_streams_ || !library_.lasting_streams) return;
     const Scope scope(*this);
-    const std::vector<Stream> streams = host_.lasting_streams();
+    const std::vector<Stream> streams = library_.lasting_streams();
     const std::scoped_lock lock(mutex_);
     lasting_.insert(streams.begin(), streams.end());
-    knows_host_streams_ = !streams.empty();
+    knows_extra_streams_ = !streams.empty();
   }
 
   CUevent take_event() {
@@ -565,14 +565,14 @@ class CudaDriver final : public Driver {
   const CudaApi& api_ = CudaApi::get();
   CUdevice device_;
   std::string uuid_ = read_uuid();
-  CudaHost host_;
+  CudaExtras library_;
   CudaPinner pinner_{supports(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)};
   DeviceTraits traits_;
   std::atomic<CUcontext> context_{nullptr};
   std::atomic<Extras> extras_{Extras::fabric};
   std::atomic<bool> extras_proven_{false};
   bool has_rdma_ = false;
-  std::atomic<bool> knows_host_streams_{false};
+  std::atomic<bool> knows_extra_streams_{false};
   std::mutex mutex_;  ///< For the members below.
   std::set<Stream> lasting_{Stream{}};
   std::vector<CUevent> spare_events_;
@@ -582,8 +582,8 @@ class CudaDriver final : public Driver {
 
 }  // namespace
 
-std::shared_ptr<Driver> open_cuda_device(int ordinal, CudaHost host) {
-  return std::make_shared<CudaDriver>(ordinal, std::move(host));
+std::shared_ptr<Driver> open_cuda_device(int ordinal, CudaExtras library) {
+  return std::make_shared<CudaDriver>(ordinal, std::move(library));
 }
 
 int cuda_driver_version() { return CudaApi::get().version; }

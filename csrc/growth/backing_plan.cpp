@@ -99,8 +99,8 @@ struct Supply {
 };
 
 /// Adds one page at the start of `space`, for `needed` more bytes. False if there is none.
-bool add_page(BackingPlan& plan, Supply& supply, const PlanLimits& limits, Range space,
-              Bytes needed) {
+bool add_page(BackingPlan& plan, Supply& supply, const PlanLimits& limits, const Area& area,
+              Range space, Bytes needed) {
   const Bytes room = supply.room - supply.created;
   const Bytes fresh = new_page_size(limits, needed, space.size, room);
   std::optional<Donation> donation;
@@ -108,11 +108,15 @@ bool add_page(BackingPlan& plan, Supply& supply, const PlanLimits& limits, Range
     donation = supply.idle.take(std::min(space.size, limits.largest_moved));
   }
   if (donation) {
-    plan.placements.push_back({{space.start, donation->pages.size}, donation->pages.start});
+    plan.placements.push_back({{space.start, donation->pages.size},
+                               donation->pages.start,
+                               supply.place,
+                               &area,
+                               &area_of(*donation->block)});
     plan.donations.push_back(*donation);
     plan.moved += donation->pages.size;
   } else if (fresh <= room) {
-    plan.placements.push_back({{space.start, fresh}, std::nullopt, supply.place});
+    plan.placements.push_back({{space.start, fresh}, std::nullopt, supply.place, &area});
     supply.created += fresh;
   } else {
     return false;
@@ -145,8 +149,9 @@ std::optional<BackingPlan> plan_backing(const Run& run, Bytes size, const PlanLi
     const Address needed_end = std::min(block->end(), request.end());
     for (Address at = block->address; at < needed_end; at = plan.placements.back().to.end()) {
       const Range space{at, block->end() - at};
-      if (!add_page(plan, device, limits, space, needed_end - at) &&
-          !(limits.host_room && add_page(plan, host, limits, space, needed_end - at))) {
+      if (!add_page(plan, device, limits, area_of(*block), space, needed_end - at) &&
+          !(limits.host_room &&
+            add_page(plan, host, limits, area_of(*block), space, needed_end - at))) {
         return std::nullopt;
       }
     }
@@ -160,12 +165,12 @@ std::optional<BackingPlan> plan_slots(std::span<const Slot> slots, PlanLimits li
   BackingPlan plan;
   Supply supply{
       Place::device, {donors, pages, {}, Place::device, kUnlimited}, limits.room, 0, plan.created};
-  for (const auto& [range, page] : slots) {
+  for (const auto& [range, page, area] : slots) {
     limits.page = page;
     for (Address at = range.start; at < range.end(); at = plan.placements.back().to.end()) {
       supply.allowance = plan.created < limits.allowance ? kUnlimited : 0;
       const Range space{at, range.end() - at};
-      if (!add_page(plan, supply, limits, space, space.size)) return std::nullopt;
+      if (!add_page(plan, supply, limits, *area, space, space.size)) return std::nullopt;
     }
   }
   join_adjacent(plan.donations);

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "arena/space.h"
 #include "growth/runs.h"
 #include "pages/page_table.h"
 
@@ -14,6 +15,8 @@ struct Placement {
   Range to;
   std::optional<Address> from;
   Place place = Place::device;  ///< Of a new page.
+  const Area* area = nullptr;   ///< Around `to`.
+  const Area* donor = nullptr;  ///< Around `from`.
 };
 
 /// The ranges that placements fill, with neighbours joined.
@@ -23,6 +26,7 @@ std::vector<Range> stretches_of(std::span<const Placement> placements);
 struct Slot {
   Range range;
   Bytes page = 0;  ///< The size of a new page, where it fits.
+  const Area* area = nullptr;
 };
 
 /// What a plan may spend.

@@ -19,15 +19,16 @@ Bytes range_size(const Area& area, std::size_t spaces, Bytes capacity, Bytes add
 bool Grower::grow(Miss& miss, const Steps& steps) {
   bool has_added = false;
   for (miss.device_free.reset();;) {
-    Arena::Lock lock = steps.fill ? arena_.lock() : arena_.lock_present(*miss.space);
-    Decision next = steps.decide();
+    ArenaLock lock = steps.fill ? arena_.lock() : arena_.lock_present(*miss.space);
+    Decision next = steps.decide(lock);
     if (const auto* reuse = std::get_if<decision::Reuse>(&next)) {
-      steps.finish(reuse->block, reuse->block->address);
+      steps.finish(lock, reuse->block, reuse->block->address);
       return true;
     }
     if (auto* plan = std::get_if<BackingPlan>(&next)) {
       if (!plan->only_adds) return add_pages(std::move(lock), std::move(*plan), miss, steps);
-      const Steps unfinished{{}, [](Block* /*idle*/, Address /*start*/) {}};
+      const Steps unfinished{{},
+                             [](const ArenaLock& /*lock*/, Block* /*idle*/, Address /*start*/) {}};
       // If that failed or was not enough, the pages move for good.
       miss.may_borrow = add_pages(std::move(lock), std::move(*plan), miss, unfinished) &&
                         !std::exchange(has_added, true);
@@ -53,9 +54,9 @@ bool Grower::grow(Miss& miss, const Steps& steps) {
 bool Grower::add_addresses(Area& area, Bytes size) {
   const DeviceTraits& traits = pages_.driver.traits();
   const Bytes least = round_up(size, traits.granularity);
-  Arena::Lock lock = arena_.lock();
-  const Bytes left = pages_.budget.addresses_left();
-  Bytes wanted = range_size(area, arena_.spaces().size(), traits.capacity, left);
+  ArenaLock lock = arena_.lock();
+  const Bytes left = lock->budget().addresses_left();
+  Bytes wanted = range_size(area, lock->spaces().size(), traits.capacity, left);
   lock.unlock();
   if (least > left) return false;
   for (;; wanted /= 2) {
@@ -63,7 +64,7 @@ bool Grower::add_addresses(Area& area, Bytes size) {
     activity_.count(&Activity::address_calls);
     if (const std::optional<Address> start = pages_.driver.reserve_addresses(wanted)) {
       lock.lock();
-      pages_.budget.add_addresses(wanted);
+      lock->budget().add_addresses(wanted);
       area.add_hole({*start, wanted});
       return true;
     }
@@ -71,8 +72,8 @@ bool Grower::add_addresses(Area& area, Bytes size) {
   }
 }
 
-bool Grower::add_segment(Arena::Lock lock, Bytes size, const Miss& miss, const Steps& steps) {
-  Grant grant = pages_.budget.coming(size);
+bool Grower::add_segment(ArenaLock lock, Bytes size, const Miss& miss, const Steps& steps) {
+  Grant grant = pages_.grants.coming(size);
   const std::shared_ptr<SegmentSource> source = miss.space->source;
   // See Note [Tickets and foreign code].
   std::optional<Transit::Ticket> ticket;
@@ -86,20 +87,15 @@ bool Grower::add_segment(Arena::Lock lock, Bytes size, const Miss& miss, const S
   activity_.count(&Activity::segments_allocated);
   const std::optional<Bytes> device_free = free_after_growth(miss, size);
 
-  const Arena::Lock relocked = arena_.lock();
-  Area& area = *miss.area;
+  lock.lock();
   grant = {};
-  pages_.budget.note_growth(size, device_free);
-  area.segment_serials[*start] = static_cast<std::int32_t>(++segments_made_ % INT32_MAX);
-  arena_.ledger().stats().segments.add(area.size_class, 1);
-  arena_.add_held(area, size);
-  arena_.log(Action::segment_allocate, {*start, size}, area, miss.caller);
-  steps.finish(&area.add_segment({*start, size}, miss.caller.stream), *start);
+  lock->budget().note_growth(size, device_free);
+  steps.finish(lock, &lock->add_segment(*miss.area, {*start, size}, miss.caller), *start);
   return true;
 }
 
-bool Grower::add_pages(Arena::Lock lock, BackingPlan plan, const Miss& miss, const Steps& steps) {
-  Transaction transaction(arena_, pages_, std::move(plan));
+bool Grower::add_pages(ArenaLock lock, BackingPlan plan, const Miss& miss, const Steps& steps) {
+  Transaction transaction(lock, arena_, pages_, std::move(plan));
   lock.unlock();
   order_.timeline.order_after(miss.caller.stream, miss.will_wait_for);
   if (!place(transaction, steps)) return false;
@@ -130,31 +126,28 @@ Epoch Grower::commit(Transaction& transaction, const Miss& miss, const Steps& st
       std::ranges::count_if(plan.placements, [](auto& each) { return each.from.has_value(); }));
   activity_.count(&Activity::pages_moved, moved);
 
-  const Arena::Lock lock = arena_.lock();
-  if (moved > 0 && plan.first != nullptr) planner_.note_move(miss, moved, plan.moved);
+  const ArenaLock lock = arena_.lock();
+  if (moved > 0 && plan.first != nullptr) planner_(lock).note_move(miss, moved, plan.moved);
   if (plan.loan > 0) {
-    Block& head = *transaction.commit_loan(miss.point, miss.caller.stream).head;
-    steps.finish(&head, head.address);
+    Block& head = *transaction.commit_loan(lock, miss.point, miss.caller.stream).head;
+    steps.finish(lock, &head, head.address);
     return 0;
   }
-  pages_.budget.note_growth(plan.created, device_free);
-  if (steps.vacate) steps.vacate();
-  const auto [on_device, on_host, epoch] = transaction.commit(
-      plan.first != nullptr ? &area_of(*plan.first) : nullptr, miss.caller.origin);
+  lock->budget().note_growth(plan.created, device_free);
+  if (steps.vacate) steps.vacate(lock);
+  const Epoch epoch = transaction.commit(lock, miss.caller.origin);
   if (plan.first == nullptr) {
-    steps.finish(nullptr, {});
+    steps.finish(lock, nullptr, {});
     return epoch;
   }
   Area& area = area_of(*plan.first);
-  arena_.add_held(area, on_device);
-  arena_.add_held(area, on_host, Place::host);
-  if (arena_.ledger().history().is_active()) {
+  if (lock->ledger().history().is_active()) {
     for (const Range& range : stretches_of(plan.placements)) {
-      arena_.log(Action::map, range, area, miss.caller);
+      lock->log(Action::map, range, area, miss.caller);
     }
   }
   const Address start = plan.first->address;
-  steps.finish(&area.fuse(*plan.first, plan.end, miss.caller.stream, epoch), start);
+  steps.finish(lock, &area.fuse(*plan.first, plan.end, miss.caller.stream, epoch), start);
   return epoch;
 }
 
@@ -167,9 +160,9 @@ std::optional<Bytes> Grower::free_after_growth(const Miss& miss, Bytes size) {
 
 bool Grower::find_unreported(Miss& miss, Bytes size) {
   const Bytes reported = std::max(pages_.driver.free_memory(), miss.proven_free);
-  Arena::Lock lock = arena_.lock();
-  const Bytes wanted = round_up(size, 2 * kMiB) + pages_.budget.kept_for_spilling();
-  if (wanted <= reported || size > pages_.budget.room_under_limit()) return false;
+  ArenaLock lock = arena_.lock();
+  const Bytes wanted = round_up(size, 2 * kMiB) + lock->budget().kept_for_spilling();
+  if (wanted <= reported || size > lock->budget().room_under_limit()) return false;
   const Transit::Ticket ticket(arena_.transit());
   lock.unlock();
   // A segment takes one call, which is its own test. Another library may have hooked that call, to

@@ -8,27 +8,27 @@
 namespace torch_pool {
 
 /// Puts memory under addresses: for a miss, a reservation, a spill or a resume. It never waits for
-/// the device. Safe from any thread, without the pool's lock.
+/// the device.
 class Grower {
  public:
   /// What differs from one kind of growth to the next.
   struct Steps {
-    /// Under the lock. It is asked again after each thing that it asks for.
-    std::function<Decision()> decide;
-    /// Under the lock, once the memory is there. It gets the free block that holds it, and where in
-    /// that the plan began. The block is null if the addresses were in use already, and live
-    /// if it is the head of a loan.
-    std::function<void(Block*, Address)> finish;
-    /// Without the lock: queues copies into a range that has just got its pages.
+    /// It is asked again after each thing that it asks for.
+    std::function<Decision(const ArenaLock&)> decide;
+    /// Once the memory is there. It gets the free block that holds it, and where in that the plan
+    /// began. The block is null if the addresses were in use already, and live if it is the head of
+    /// a loan.
+    std::function<void(const ArenaLock&, Block*, Address)> finish;
+    /// Queues copies into a range that has just got its pages.
     std::function<void(Range)> fill{};
-    /// Without the lock: waits for those copies, before their pages are kept or given back.
+    /// Waits for those copies, before their pages are kept or given back.
     std::function<void()> wait_for_copies{};
-    /// Under the lock, once nothing can fail: takes the pages that the new ones replace.
-    std::function<void()> vacate{};
+    /// Once nothing can fail: removes what the new pages replace.
+    std::function<void(const ArenaLock&)> vacate{};
   };
 
-  Grower(Arena& arena, PageStore& pages, StreamOrder& order, SegmentCalls& segments,
-         Planner& planner, ActivityLog& activity)
+  Grower(SharedArena& arena, PageStore& pages, StreamOrder& order, SegmentCalls& segments,
+         UnderLock<Planner>& planner, ActivityLog& activity)
       : arena_(arena),
         pages_(pages),
         order_(order),
@@ -50,24 +50,21 @@ class Grower {
  private:
   [[nodiscard]] bool add_addresses(Area& area, Bytes size);
   /// These two are given the lock under which the decision was made, and release it.
-  [[nodiscard]] bool add_segment(Arena::Lock lock, Bytes size, const Miss& miss,
-                                 const Steps& steps);
-  [[nodiscard]] bool add_pages(Arena::Lock lock, BackingPlan plan, const Miss& miss,
+  [[nodiscard]] bool add_segment(ArenaLock lock, Bytes size, const Miss& miss, const Steps& steps);
+  [[nodiscard]] bool add_pages(ArenaLock lock, BackingPlan plan, const Miss& miss,
                                const Steps& steps);
   [[nodiscard]] static bool place(Transaction& transaction, const Steps& steps);
   /// Returns the epoch after which the pages that moved are idle.
   Epoch commit(Transaction& transaction, const Miss& miss, const Steps& steps);
   [[nodiscard]] std::optional<Bytes> free_after_growth(const Miss& miss, Bytes size);
 
-  Arena& arena_;
+  SharedArena& arena_;
   PageStore& pages_;
   StreamOrder& order_;
   SegmentCalls& segments_;
-  Planner& planner_;
+  UnderLock<Planner>& planner_;
   ActivityLog& activity_;
   std::atomic<bool> paging_has_worked_{false};
-  // Under the pool's lock.
-  std::uint64_t segments_made_ = 0;
 };
 
 }  // namespace torch_pool

@@ -45,7 +45,7 @@ Decision Planner::for_request(const Miss& miss) {
     Decision own = with_private_page(miss);
     if (!std::holds_alternative<decision::Refuse>(own)) return own;
   }
-  area.settle_holes(reach.passed, reach.enough);
+  area.merge_clean_holes(reach.passed, reach.enough);
   std::optional<Run> run = cheapest_run(area, miss.size, reach);
   if (run && run->unbacked == 0) return or_refuse(plan_backing(*run, miss.size, {}, {}, table_));
   if (area.backing == Backing::plain) return with_segment(miss);
@@ -279,7 +279,7 @@ bool Planner::join_across_streams(const Reach& reach, bool small_too) {
 /// The smallest hole of at least `size` that can be mapped now.
 std::optional<Run> Planner::clean_hole(Area& area, Bytes size) const {
   const Epoch passed = timeline_.passed();
-  area.settle_holes(passed);
+  area.merge_clean_holes(passed);
   for (Block* hole : area.holes()) {
     if (hole->size >= size && hole->epoch <= passed) return Run{hole, size};
   }

@@ -8,7 +8,6 @@
 #include "growth/miss.h"
 #include "growth/page_sizes.h"
 #include "growth/regrowth.h"
-#include "pages/page_store.h"
 
 namespace torch_pool {
 
@@ -34,17 +33,17 @@ struct AddSegment {
 using Decision = std::variant<decision::Refuse, decision::AskDevice, decision::AddAddresses,
                               decision::Reuse, decision::AddSegment, BackingPlan>;
 
-/// Decides where a miss gets its addresses and its pages. It makes no driver call, and needs the
-/// pool's lock.
+/// Decides where a miss gets its addresses and its pages. It makes no driver call. The
+/// pool keeps it `UnderLock`.
 class Planner {
  public:
-  Planner(Arena& arena, PageStore& pages, const Timeline& timeline)
+  Planner(Arena& arena, const DeviceTraits& traits, const Timeline& timeline)
       : arena_(arena),
-        table_(pages.table),
-        budget_(pages.budget),
+        table_(arena.table()),
+        budget_(arena.budget()),
         timeline_(timeline),
-        granularity_(pages.driver.traits().granularity),
-        page_sizes_(arena.ledger().stats(), pages.driver.traits()) {}
+        granularity_(traits.granularity),
+        page_sizes_(arena.ledger().stats(), traits) {}
 
   void apply(const Settings& settings);
   /// The cache was emptied. `Regrowth` explains the two figures.
@@ -83,7 +82,7 @@ class Planner {
   /// The bytes of idle private pages to release first, because the miss cannot use them and would
   /// grow the pool too far.
   [[nodiscard]] Bytes private_pages_to_release(const Miss& miss);
-  [[nodiscard]] bool take_turn_for_fence() { return regrowth_.take_turn_for_fence(); }
+  [[nodiscard]] bool claim_fence() { return regrowth_.claim_fence(); }
 
  private:
   [[nodiscard]] bool is_regrowing(const Miss& miss) const;

@@ -16,7 +16,6 @@ struct Reclaimer::Segment {
   std::shared_ptr<Space> space;
   Area* area = nullptr;
   Range range;
-  Stream stream{};
   std::int32_t serial = 0;
   Grant grant;
 };
@@ -24,9 +23,9 @@ struct Reclaimer::Segment {
 bool Reclaimer::collect_pending() {
   if (order_.pending.empty()) return false;
   order_.pending.poll();
-  const Arena::Lock lock = arena_.lock();
+  const ArenaLock lock = arena_.lock();
   const std::vector<Block*> finished = order_.pending.take_finished();
-  for (Block* block : finished) arena_.finish_pending(*block);
+  for (Block* block : finished) lock->finish_pending(*block);
   return !finished.empty();
 }
 
@@ -45,15 +44,15 @@ void Reclaimer::drain_if_useful(const PoolId& only) {
 }
 
 bool Reclaimer::could_gain_by_waiting(const PoolId& only) {
-  const Arena::Lock lock = arena_.lock();
-  const std::vector<Area*> areas = arena_.spaces().giving_areas(std::nullopt, only);
+  const ArenaLock lock = arena_.lock();
+  const std::vector<Area*> areas = lock->spaces().giving_areas(std::nullopt, only);
   if (areas.empty() && only != kMainPool) return false;
   // Free neighbours that belong to different streams may make up a whole page between them.
   const auto beside_free = [](const Block* block) {
     return block->after != nullptr && block->after->is_free();
   };
   return !order_.pending.empty() || std::ranges::any_of(areas, [&](const Area* area) {
-    return idle_bytes(*area, pages_.table) > 0 ||
+    return idle_bytes(*area, lock->table()) > 0 ||
            std::ranges::any_of(area->free_blocks(), beside_free);
   });
 }
@@ -66,25 +65,22 @@ void Reclaimer::release_idle(const Caller& caller, const PoolId& only) {
 void Reclaimer::release_idle_pages(const Caller& caller, const PoolId& only) {
   join_clean_neighbours(caller.stream, only);
   release_pages(only, kUnlimited, caller);
-  if (only == kMainPool) {
-    const Arena::Lock lock = arena_.lock();
-    arena_.loans().forget_idle();
-  }
+  if (only == kMainPool) arena_.lock()->loans().forget_idle();
   release_addresses([&](const Area& area) { return only == kMainPool || area.space.id == only; });
   pages_.supply.wait_for_holders();
 }
 
 void Reclaimer::release_idle_host_pages(const Caller& caller) {
-  if (const Arena::Lock lock = arena_.lock(); arena_.ledger().on_host() == 0) return;
+  if (arena_.lock()->ledger().on_host() == 0) return;
   join_clean_neighbours(caller.stream, kSpillPool);
   release_pages(kSpillPool, kUnlimited, caller, Place::host);
 }
 
 void Reclaimer::join_clean_neighbours(Stream stream, const PoolId& only) {
   const Stream owner = order_.lasting_or_default(stream);
-  const Arena::Lock lock = arena_.lock();
+  const ArenaLock lock = arena_.lock();
   const Epoch passed = order_.timeline.passed();
-  for (Area* area : arena_.spaces().giving_areas(std::nullopt, only)) {
+  for (Area* area : lock->spaces().giving_areas(std::nullopt, only)) {
     area->join_free_neighbours(owner, [&](const Block& block) { return block.epoch <= passed; });
   }
 }
@@ -112,20 +108,20 @@ Bytes Reclaimer::release_pages_of(const PoolId& only, bool (*chosen_area)(const 
                                   const Caller& caller, Place place) {
   const Transit::Ticket ticket(arena_.transit());
   PageSupply::Batch batch;
-  Arena::Lock lock = arena_.lock();
+  ArenaLock lock = arena_.lock();
   Bytes released = 0;
-  const Bytes unreserved = arena_.is_paging() && place == Place::device
-                               ? surplus(arena_.reservable_bytes(), pages_.budget.floor())
+  const Bytes unreserved = lock->is_paging() && place == Place::device
+                               ? surplus(lock->reservable_bytes(), lock->budget().floor())
                                : kUnlimited;
   // The main pool comes last, so that it is the one to keep the reserved pages.
-  const std::vector<Area*> areas = arena_.spaces().giving_areas(Backing::paged, only);
+  const std::vector<Area*> areas = lock->spaces().giving_areas(Backing::paged, only);
   for (Area* area : std::views::reverse(areas)) {
     if (!chosen_area(*area)) continue;
     for (Block* block : area->free_blocks(pages_.driver.traits().granularity)) {
       if (block->epoch > order_.timeline.passed()) continue;
       std::deque<Range> chosen;
       for (Range rest = block->range(); most > released;) {
-        const std::optional<Home> home = pages_.table.last_home_in(rest, kUnlimited);
+        const std::optional<Home> home = lock->table().last_home_in(rest, kUnlimited);
         if (!home || (home->place == place && released + home->range.size > unreserved)) break;
         rest.size = home->range.start - rest.start;
         if (home->place != place) continue;
@@ -135,11 +131,9 @@ Bytes Reclaimer::release_pages_of(const PoolId& only, bool (*chosen_area)(const 
       std::vector<Range> stretches;
       for (const Range& page : chosen) append_joined(stretches, page);
       for (const Range& stretch : std::views::reverse(stretches)) {
-        arena_.log(Action::unmap, stretch, *area, {stream_of(*block), caller.origin});
-        pages_.supply.retire(pages_.table.take(stretch), batch);
+        lock->log(Action::unmap, stretch, *area, {stream_of(*block), caller.origin});
+        pages_.supply.retire(lock->remove_pages(*area, stretch), batch);
         area->punch(*block, stretch);
-        arena_.remove_held(*area, stretch.size, place);
-        if (place == Place::device) pages_.budget.note_release(stretch.size);
       }
     }
   }
@@ -158,17 +152,17 @@ void Reclaimer::release_addresses(const std::function<bool(const Area&)>& chosen
   };
   const Transit::Ticket ticket(arena_.transit());
   std::vector<Hole> holes;
-  Arena::Lock lock = arena_.lock();
+  ArenaLock lock = arena_.lock();
   const Epoch passed = order_.timeline.passed();
-  for (Area* area : arena_.spaces().giving_areas(Backing::paged)) {
+  for (Area* area : lock->spaces().giving_areas(Backing::paged)) {
     if (!chosen(*area)) continue;
-    area->settle_holes(passed);
+    area->merge_clean_holes(passed);
     for (Block* block : area->holes()) {
       if (block->epoch > passed) continue;
       Hole& hole = holes.emplace_back(Hole{area->space.shared_from_this(), area, block->range()});
       if (block->fills_its_range()) {
         area->remove_range(*block);
-        pages_.budget.remove_addresses(hole.range.size);
+        lock->budget().remove_addresses(hole.range.size);
       } else {
         hole.withdrawn = &area->withdraw(*block, hole.range);
       }
@@ -191,7 +185,7 @@ void Reclaimer::release_addresses(const std::function<bool(const Area&)>& chosen
       hole.area->restore(*hole.withdrawn);
     } else if (!hole.freed) {
       hole.area->add_hole(hole.range);
-      pages_.budget.add_addresses(hole.range.size);
+      lock->budget().add_addresses(hole.range.size);
     }
   }
 }
@@ -211,7 +205,9 @@ void Reclaimer::release_segments(const Caller& caller, const PoolId& only) {
         activity_.count(&Activity::segments_freed);
         segment.grant = {};
       } else {
-        put_back(segment, caller);
+        const ArenaLock lock = arena_.lock();
+        segment.grant = {};
+        lock->add_segment(*segment.area, segment.range, {Stream{}, caller.origin}, segment.serial);
       }
     }
   }
@@ -225,79 +221,67 @@ void Reclaimer::release_segments(const Caller& caller, const PoolId& only) {
 std::vector<Reclaimer::Segment> Reclaimer::take_idle_segments(const Caller& caller,
                                                               const PoolId& only) {
   std::vector<Segment> taken;
-  const Arena::Lock lock = arena_.lock();
-  for (Area* area : arena_.spaces().giving_areas(Backing::plain, only)) {
-    const bool is_reservable = !arena_.is_paging() && area->space.is_main();
+  const ArenaLock lock = arena_.lock();
+  for (Area* area : lock->spaces().giving_areas(Backing::plain, only)) {
+    const bool is_reservable = !lock->is_paging() && area->space.is_main();
     for (Block* block : area->free_blocks()) {
       const Range range = block->range();
       if (!block->fills_its_range() || block->epoch > order_.timeline.passed() ||
-          (is_reservable && arena_.reservable_bytes() < pages_.budget.floor() + range.size)) {
+          (is_reservable && lock->reservable_bytes() < lock->budget().floor() + range.size)) {
         continue;
       }
-      taken.push_back({area->space.shared_from_this(), area, range, stream_of(*block),
-                       area->segment_serials.extract(range.start).mapped(),
-                       pages_.budget.leaving(range.size)});
-      // NCCL must hear of this while the segment is still there.
-      arena_.log(Action::segment_free, range, *area, {stream_of(*block), caller.origin});
-      arena_.ledger().stats().segments.remove(area->size_class, 1);
-      arena_.remove_held(*area, range.size);
-      pages_.budget.note_release(range.size);
-      area->remove_range(*block);
+      taken.push_back({area->space.shared_from_this(), area, range,
+                       lock->remove_segment(*block, caller.origin),
+                       pages_.grants.leaving(range.size)});
     }
   }
   return taken;
 }
 
-void Reclaimer::put_back(Segment& segment, const Caller& caller) {
-  const Arena::Lock lock = arena_.lock();
-  Area& area = *segment.area;
-  segment.grant = {};
-  area.segment_serials[segment.range.start] = segment.serial;
-  arena_.ledger().stats().segments.add(area.size_class, 1);
-  arena_.add_held(area, segment.range.size);
-  arena_.log(Action::segment_allocate, segment.range, area, {segment.stream, caller.origin});
-  area.add_segment(segment.range, Stream{});
-}
-
 void Reclaimer::drop_empty_pools() {
   std::vector<std::shared_ptr<Space>> empty;  // Their allocators are destroyed without the lock.
-  const Arena::Lock lock = arena_.lock();
-  Spaces& spaces = arena_.spaces();
+  const ArenaLock lock = arena_.lock();
+  Spaces& spaces = lock->spaces();
   empty = spaces.take_empty_pools();
-  auto& tallies = arena_.ledger().stats().held_by_private_pool;
+  auto& tallies = lock->ledger().stats().held_by_private_pool;
   if (tallies.size() <= spaces.size() + kMostPoolsRemembered) return;
   std::erase_if(tallies, [&](const auto& entry) { return spaces.find(entry.first) == nullptr; });
 }
 
 void Reclaimer::shrink_to_limit(const Caller& caller) {
-  if (const Arena::Lock lock = arena_.lock(); arena_.ledger().held() <= pages_.budget.limit())
-    return;
+  if (const ArenaLock lock = arena_.lock(); lock->ledger().held() <= lock->budget().limit()) return;
   drain_if_useful();
   release_idle(caller);
 }
 
 bool Reclaimer::release_everything() {
   PageCalls& driver = pages_.driver;
-  bool idle = arena_.ledger().held() == 0 && pages_.budget.addresses() == 0;
+  ArenaLock lock = arena_.lock();
+  bool idle = lock->ledger().held() == 0 && lock->budget().addresses() == 0;
+  lock.unlock();
   driver.attempt([&] { idle = idle || order_.timeline.synchronize(); });
   if (!idle) return false;  // A leak is better than an unmap under running kernels.
   PageSupply::Batch batch;
-  for (const Space& space : arena_.spaces().all()) {
+  std::vector<std::pair<const Area*, Range>> ranges;
+  lock.lock();
+  for (const Space& space : lock->spaces().all()) {
     for (const Area* area : space.areas()) {
       for (const auto& [start, first] : area->ranges()) {
         const Block* last = first;
         while (last->after != nullptr) last = last->after;
-        const Range range{start, last->end() - start};
-        driver.attempt([&] {
-          if (area->backing == Backing::plain) {
-            space.source ? space.source->free(range.start) : segments_.free_segment(range.start);
-            return;
-          }
-          pages_.supply.retire(pages_.table.take(range), batch);
-          pages_.mapper.unmap(range);
-          driver.free_addresses(range);
-        });
+        ranges.emplace_back(area, Range{start, last->end() - start});
+        pages_.supply.retire(lock->remove_pages(*area, ranges.back().second), batch);
       }
+    }
+  }
+  lock.unlock();
+  for (const auto& [area, range] : ranges) {
+    if (area->backing == Backing::paged) {
+      pages_.mapper.free_addresses(range);
+    } else if (const auto& source = area->space.source) {
+      source->free(range.start);
+    } else {
+      driver.attempt([&, start = range.start] { segments_.free_segment(start); });
     }
   }
   pages_.supply.release(std::move(batch));

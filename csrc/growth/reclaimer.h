@@ -1,18 +1,17 @@
 #pragma once
 
-#include "arena/arena.h"
+#include "arena/arena_lock.h"
 #include "pages/page_store.h"
 
 namespace torch_pool {
 
-/// Takes back freed blocks, and gives idle pages, segments and addresses back to the device. Safe
-/// from any thread, without the pool's lock.
+/// Takes back freed blocks, and gives idle pages, segments and addresses back to the device.
 ///
 /// It collects a batch under the lock, and calls the driver without it. Only memory that is clean
 /// goes back. `only` names one released private pool, or by default all that can give.
 class Reclaimer {
  public:
-  Reclaimer(Arena& arena, PageStore& pages, StreamOrder& order, SegmentCalls& segments,
+  Reclaimer(SharedArena& arena, PageStore& pages, StreamOrder& order, SegmentCalls& segments,
             ActivityLog& activity)
       : arena_(arena), pages_(pages), order_(order), segments_(segments), activity_(activity) {}
 
@@ -54,9 +53,8 @@ class Reclaimer {
                          const Caller& caller, Place place);
   void join_clean_neighbours(Stream stream, const PoolId& only);
   [[nodiscard]] std::vector<Segment> take_idle_segments(const Caller& caller, const PoolId& only);
-  void put_back(Segment& segment, const Caller& caller);
 
-  Arena& arena_;
+  SharedArena& arena_;
   PageStore& pages_;
   StreamOrder& order_;
   SegmentCalls& segments_;

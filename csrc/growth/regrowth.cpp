@@ -76,7 +76,7 @@ Bytes Regrowth::ceiling() const {
   return need + wasted_ + (need / kRegrowth.need_per_idle);
 }
 
-bool Regrowth::take_turn_for_fence() {
+bool Regrowth::claim_fence() {
   const Bytes live = stats_.live_bytes.all.current;
   high_since_fence_ = std::max(high_since_fence_, live);
   if (!is_under_way() || high_since_fence_ - live < created_ / kRegrowth.fences_per_step + 1) {

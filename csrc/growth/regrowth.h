@@ -38,7 +38,7 @@ class Regrowth {
 
   /// Whether enough was freed for a fence to be worth its time. Emptying the cache can then release
   /// those pages while the device finishes the step.
-  [[nodiscard]] bool take_turn_for_fence();
+  [[nodiscard]] bool claim_fence();
 
  private:
   const Stats& stats_;

@@ -8,16 +8,17 @@ constexpr Bytes kBatchSize = 64 * kMiB;
 
 }  // namespace
 
-Transaction::Transaction(Arena& arena, PageStore& pages, BackingPlan plan)
+Transaction::Transaction(const ArenaLock& lock, SharedArena& arena, PageStore& pages,
+                         BackingPlan plan)
     : arena_(arena),
       pages_(pages),
       ticket_(arena.transit()),
       plan_(std::move(plan)),
-      on_device_(pages.budget.coming(plan_.created)),
-      on_host_(pages.budget.coming(plan_.created_on_host, Place::host)) {
+      on_device_(pages.grants.coming(plan_.created)),
+      on_host_(pages.grants.coming(plan_.created_on_host, Place::host)) {
   placed_.reserve(plan_.placements.size());
   for (const Placement& placement : plan_.placements) {
-    placed_.push_back(placement.from ? &pages_.table.page_at(*placement.from) : nullptr);
+    placed_.push_back(placement.from ? &lock->table().page_at(*placement.from) : nullptr);
   }
   for (Donation& donation : plan_.donations) {
     donation.block = &donation.block->heap->withdraw(*donation.block, donation.pages);
@@ -32,7 +33,7 @@ Transaction::~Transaction() {
   if (committed_) return;
   PageSupply::Batch unused;
   {
-    const Arena::Lock lock = arena_.lock();
+    const ArenaLock lock = arena_.lock();
     for (const Donation& donation : plan_.donations) donation.block->heap->restore(*donation.block);
     for (Block* block : run_) block->heap->restore(*block);
     pages_.supply.retire(fresh_.take({Address{}, kUnlimited}), unused);
@@ -83,34 +84,31 @@ bool Transaction::place_batch(std::size_t first, std::size_t end) {
   return true;
 }
 
-Loan& Transaction::commit_loan(Point point, Stream stream) {
+Loan& Transaction::commit_loan(const ArenaLock& lock, Point point, Stream stream) {
   std::vector<Loan::Extent> extents;
   extents.reserve(plan_.donations.size());
   for (const auto& [block, pages, place] : plan_.donations)
     extents.push_back({&area_of(*block), pages, block});
-  Loan& loan = arena_.loans().add(point, *plan_.first, plan_.loan, std::move(extents), stream);
+  Loan& loan = lock->loans().add(point, *plan_.first, plan_.loan, std::move(extents), stream);
   committed_ = true;
   return loan;
 }
 
-Transaction::Gain Transaction::commit(const Area* target, const Origin* origin) {
+Epoch Transaction::commit(const ArenaLock& lock, const Origin* origin) {
   committed_ = true;
   on_device_ = {};
   on_host_ = {};
-  for (const auto& [to, from, place] : plan_.placements) {
-    pages_.table.move_in(from ? pages_.table : fresh_, from.value_or(to.start), to.start);
+  for (const auto& [to, from, place, area, donor] : plan_.placements) {
+    from ? lock->move_page(*donor, *from, *area, to.start)
+         : lock->add_page(*area, fresh_, to.start);
   }
-  Gain gain{plan_.created, plan_.created_on_host};
+  Epoch epoch = 0;
   for (const auto& [block, pages, place] : plan_.donations) {
-    Area& donor = area_of(*block);
-    gain.epoch = std::max(gain.epoch, block->epoch);
-    arena_.log(Action::unmap, pages, donor, {stream_of(*block), origin});
-    donor.hollow(*block);
-    if (&donor == target) continue;
-    arena_.remove_held(donor, pages.size, place);
-    (place == Place::device ? gain.on_device : gain.on_host) += pages.size;
+    epoch = std::max(epoch, block->epoch);
+    lock->log(Action::unmap, pages, area_of(*block), {stream_of(*block), origin});
+    block->heap->hollow(*block);
   }
-  return gain;
+  return epoch;
 }
 
 }  // namespace torch_pool

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "arena/arena.h"
+#include "arena/arena_lock.h"
 #include "growth/backing_plan.h"
 #include "pages/page_store.h"
 
@@ -16,14 +16,7 @@ namespace torch_pool {
 /// cannot fail. If it never comes, the destructor puts everything back.
 class Transaction {
  public:
-  /// What a commit adds to the space that the plan was for.
-  struct Gain {
-    Bytes on_device = 0;
-    Bytes on_host = 0;
-    Epoch epoch = 0;  ///< The pages that moved are idle after this one.
-  };
-
-  Transaction(Arena& arena, PageStore& pages, BackingPlan plan);
+  Transaction(const ArenaLock& lock, SharedArena& arena, PageStore& pages, BackingPlan plan);
   Transaction(const Transaction&) = delete;
   Transaction& operator=(const Transaction&) = delete;
   /// The lock must not be held.
@@ -35,16 +28,16 @@ class Transaction {
   /// hears of each range as soon as that can be used.
   [[nodiscard]] bool place(const std::function<void(Range)>& on_placed);
 
-  /// Pages that move within `target` are no gain to it.
-  Gain commit(const Area* target, const Origin* origin);
+  /// Returns the epoch after which the pages that moved are idle.
+  Epoch commit(const ArenaLock& lock, const Origin* origin);
 
   /// The same for a loan, which it takes for `stream`.
-  Loan& commit_loan(Point point, Stream stream);
+  Loan& commit_loan(const ArenaLock& lock, Point point, Stream stream);
 
  private:
   [[nodiscard]] bool place_batch(std::size_t first, std::size_t end);
 
-  Arena& arena_;
+  SharedArena& arena_;
   PageStore& pages_;
   Transit::Ticket ticket_;
   BackingPlan plan_;

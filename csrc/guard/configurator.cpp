@@ -3,6 +3,7 @@
 namespace torch_pool {
 namespace {
 
+/// Tries the change on a value that no user can give, to see whether it names `reserve`.
 bool sets_reserve(const Configurator::Change& change) {
   const Quantity untouched{kUnlimited, -1};
   Settings settings{.reserve = untouched};
@@ -13,14 +14,14 @@ bool sets_reserve(const Configurator::Change& change) {
 }  // namespace
 
 /// The thread before it may wait a long time for memory, and need the GIL meanwhile.
-std::unique_lock<std::recursive_mutex> Configurator::wait_for_turn() {
+std::unique_lock<std::recursive_mutex> Configurator::lock_patiently() {
   std::unique_lock lock(mutex_, std::defer_lock);
-  while (!lock.try_lock()) host_.pause(Seconds(0.001));
+  while (!lock.try_lock()) runtime_.pause(Seconds(0.001));
   return lock;
 }
 
 void Configurator::configure(const Change& change, Stream stream, Scope scope) {
-  const auto turn = wait_for_turn();
+  const auto lock = lock_patiently();
   const bool names_reserve = sets_reserve(change);
   const bool is_chosen = is_chosen_ || (names_reserve && scope == Scope::device);
   if (names_reserve && is_used_ && (is_chosen || first_used_->load() == this)) {
@@ -33,7 +34,7 @@ void Configurator::configure(const Change& change, Stream stream, Scope scope) {
 }
 
 void Configurator::prepare() {
-  const auto turn = wait_for_turn();
+  const auto lock = lock_patiently();
   is_used_ = true;
   const Configurator* first = nullptr;
   first_used_->compare_exchange_strong(first, this);

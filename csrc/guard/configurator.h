@@ -20,8 +20,11 @@ class Configurator {
 
   enum class Scope : std::uint8_t { device, process };
 
-  Configurator(Pool& pool, Reservations& reservations, const Host& host, FirstUsed first_used)
-      : pool_(pool), reservations_(reservations), host_(host), first_used_(std::move(first_used)) {}
+  Configurator(Pool& pool, Reservations& reservations, const Runtime& runtime, FirstUsed first_used)
+      : pool_(pool),
+        reservations_(reservations),
+        runtime_(runtime),
+        first_used_(std::move(first_used)) {}
 
   /// `stream` is the caller's current one.
   void configure(const Change& change, Stream stream, Scope scope);
@@ -30,12 +33,12 @@ class Configurator {
   void prepare();
 
  private:
-  [[nodiscard]] std::unique_lock<std::recursive_mutex> wait_for_turn();
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock_patiently();
   void change_with_reservation(const Change& change, Stream stream);
 
   Pool& pool_;
   Reservations& reservations_;
-  const Host& host_;
+  const Runtime& runtime_;
   FirstUsed first_used_;
   /// A warning may run code that allocates, and so come back here.
   std::recursive_mutex mutex_;

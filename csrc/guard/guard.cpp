@@ -3,11 +3,16 @@
 namespace torch_pool {
 namespace {
 
-constexpr Seconds kRepayInterval{0.001};
-constexpr Seconds kQuietInterval{0.25};
-constexpr Seconds kSpillInterval{0.05};
-/// The pool reports its own changes of pressure at once. This is for those that neighbours cause.
-constexpr Seconds kPressureInterval{0.1};
+/// How often the background thread looks, while it has work of each kind.
+struct Intervals {
+  /// Borrowed headroom goes back as soon as a fence has passed, since a library may need it now.
+  Seconds repay{0.001};
+  /// Noticing that a job has gone quiet, or that a spike is over, is not urgent.
+  Seconds quiet{0.25}, spill{0.05};
+  /// The pool reports its own changes of pressure at once. This is for those that neighbours cause.
+  Seconds pressure{0.1};
+};
+constexpr Intervals kInterval;
 
 }  // namespace
 
@@ -18,7 +23,7 @@ Guard::Guard(std::shared_ptr<Driver> driver, const Settings& settings, Surroundi
 
 Hooks Guard::hooks() {
   return {
-      .warn = surroundings_.host.warn,
+      .warn = surroundings_.runtime.warn,
       .collect_shared = surroundings_.collect_shared,
       .release_inherited = surroundings_.release_inherited,
       .prepare = [this] { configurator_.prepare(); },
@@ -97,9 +102,9 @@ bool Guard::is_paused() {
 }
 
 bool Guard::wait_if_paused(Seconds timeout) {
-  Patience patience(surroundings_.host, timeout);
+  Deadline deadline(surroundings_.runtime, timeout);
   while (is_paused()) {
-    if (!patience.wait()) return false;
+    if (!deadline.wait()) return false;
   }
   return true;
 }
@@ -115,12 +120,12 @@ void Guard::shut_down() {
 std::optional<Seconds> Guard::tick() {
   std::optional<Seconds> delay = check_watchdog();
   const auto within = [&](Seconds time) { delay = std::min(delay.value_or(time), time); };
-  if (pool_.watch_kept_headroom()) within(kQuietInterval);
-  if (pool_.repay_headroom()) within(kRepayInterval);
-  if (pool_.tidy_spill()) within(kSpillInterval);
+  if (pool_.watch_kept_headroom()) within(kInterval.quiet);
+  if (pool_.repay_headroom()) within(kInterval.repay);
+  if (pool_.tidy_spill()) within(kInterval.spill);
   if (changes_.is_open()) {
     follow_pressure();
-    within(kPressureInterval);
+    within(kInterval.pressure);
   }
   return delay;
 }

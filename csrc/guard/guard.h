@@ -4,15 +4,15 @@
 #include <memory>
 #include <mutex>
 
+#include "base/ticker.h"
+#include "cooperation/cooperation.h"
 #include "guard/configurator.h"
-#include "guard/cooperation.h"
 #include "guard/in_flight.h"
 #include "guard/pressure.h"
 #include "guard/recovery.h"
 #include "guard/reservations.h"
-#include "guard/scopes.h"
 #include "guard/spare_streams.h"
-#include "guard/ticker.h"
+#include "pool/scopes.h"
 
 namespace torch_pool {
 
@@ -20,7 +20,7 @@ namespace torch_pool {
 class Guard {
  public:
   struct Surroundings {
-    Host host{};
+    Runtime runtime{};
     std::function<void()> collect_shared{};
     std::function<bool()> release_inherited = [] { return false; };
     Configurator::FirstUsed first_used = std::make_shared<std::atomic<const Configurator*>>();
@@ -73,14 +73,14 @@ class Guard {
 
   Surroundings surroundings_;
   Pool pool_;
-  Recovery recovery_{surroundings_.host};
-  Reservations reservations_{pool_, surroundings_.host};
-  Configurator configurator_{pool_, reservations_, surroundings_.host, surroundings_.first_used};
+  Recovery recovery_{surroundings_.runtime};
+  Reservations reservations_{pool_, surroundings_.runtime};
+  Configurator configurator_{pool_, reservations_, surroundings_.runtime, surroundings_.first_used};
   Scopes scopes_{pool_};
   InFlight in_flight_{pool_};
   SpareStreams spare_streams_{pool_.driver()};
   PressureChanges changes_;
-  Cooperation cooperation_{pool_, scopes_, surroundings_.host};
+  Cooperation cooperation_{pool_, scopes_, surroundings_.runtime};
 
   std::mutex mutex_;  ///< A leaf, for the members below.
   std::optional<Shortage> last_oom_;

@@ -27,8 +27,8 @@ class Recovery::Attempt {
     if (run_next_hook()) return true;
     if (settings_.on_oom == OomPolicy::retry_after_free) return collect(shortage);
     if (settings_.on_oom != OomPolicy::wait_and_retry) return false;
-    if (!patience_) patience_.emplace(recovery_.host_, Seconds(settings_.oom_timeout));
-    return patience_->wait();
+    if (!timeout_) timeout_.emplace(recovery_.runtime_, Seconds(settings_.oom_timeout));
+    return timeout_->wait();
   }
 
  private:
@@ -51,12 +51,12 @@ class Recovery::Attempt {
   bool collect(const Shortage& shortage) {
     // The collector may destroy a CUDA graph, which is forbidden while another is captured.
     if (std::exchange(collected_, true) || shortage.capturing) return false;
-    recovery_.host_.collect_garbage();
+    recovery_.runtime_.collect_garbage();
     const Bytes freed = surplus(shortage.live, pool_.account().live);
     if (freed > 0 && !recovery_.warned_of_garbage_.exchange(true)) {
-      recovery_.host_.warn("torch_pool ran out of memory, and the garbage collector freed " +
-                           format_size(freed) +
-                           " of unreachable tensors. Break the reference cycles that hold them.");
+      recovery_.runtime_.warn(
+          "torch_pool ran out of memory, and the garbage collector freed " + format_size(freed) +
+          " of unreachable tensors. Break the reference cycles that hold them.");
     }
     return true;
   }
@@ -67,7 +67,7 @@ class Recovery::Attempt {
   /// Weak, so that a hook which is removed meanwhile does not run.
   std::vector<std::weak_ptr<const OomHook>> hooks_;
   std::size_t next_hook_ = 0;
-  std::optional<Patience> patience_;
+  std::optional<Deadline> timeout_;
   bool collected_ = false;
 };
 

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "guard/host.h"
+#include "base/runtime.h"
 #include "pool/pool.h"
 
 namespace torch_pool {
@@ -22,7 +22,7 @@ struct OomHook {
 /// Safe from any thread.
 class Recovery {
  public:
-  explicit Recovery(const Host& host) : host_(host) {}
+  explicit Recovery(const Runtime& runtime) : runtime_(runtime) {}
 
   void add(std::shared_ptr<const OomHook> hook);
   /// The caller must own a reference, so that the hook is not destroyed under the lock.
@@ -36,7 +36,7 @@ class Recovery {
  private:
   class Attempt;
 
-  const Host& host_;
+  const Runtime& runtime_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<const OomHook>> hooks_;  ///< In the order in which they run.
   std::atomic<std::uint64_t> hooks_run_{0};

@@ -9,12 +9,12 @@ Reservations::Id Reservations::make(Bytes size, Seconds timeout, Stream stream) 
 }
 
 void Reservations::grow(Id id, Bytes size, Seconds timeout, Stream stream) {
-  for (Patience patience(host_, timeout);;) {
+  for (Deadline deadline(runtime_, timeout);;) {
     try {
       pool_.reserve(size, {stream});
       break;
     } catch (const OutOfMemory& error) {
-      if (!error.shortage().could_ever_fit() || !patience.wait()) throw;
+      if (!error.shortage().could_ever_fit() || !deadline.wait()) throw;
     }
   }
   const std::scoped_lock lock(mutex_);

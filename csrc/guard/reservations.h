@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "guard/host.h"
+#include "base/runtime.h"
 #include "pool/pool.h"
 
 namespace torch_pool {
@@ -15,7 +15,7 @@ class Reservations {
   /// The one that the `reserve` setting asks for.
   static constexpr Id kOfSettings{0};
 
-  Reservations(Pool& pool, const Host& host) : pool_(pool), host_(host) {}
+  Reservations(Pool& pool, const Runtime& runtime) : pool_(pool), runtime_(runtime) {}
 
   /// Waits up to `timeout` for memory that could ever fit, then throws `OutOfMemory`.
   [[nodiscard]] Id make(Bytes size, Seconds timeout, Stream stream);
@@ -32,7 +32,7 @@ class Reservations {
   void trim(Stream stream);
 
   Pool& pool_;
-  const Host& host_;
+  const Runtime& runtime_;
   std::mutex mutex_;
   std::map<Id, Bytes> sizes_;
   std::atomic<std::uint64_t> made_{0};

@@ -102,7 +102,7 @@ Block& Heap::take_part(Block& block, Range part) {
   return taken;
 }
 
-void Heap::settle_holes(Epoch passed, Bytes enough) {
+void Heap::merge_clean_holes(Epoch passed, Bytes enough) {
   std::vector<Block*> starts = holes(enough);
   for (Block* hole : starts) {
     if (hole->epoch <= passed) hole->epoch = 0;

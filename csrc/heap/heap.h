@@ -101,7 +101,7 @@ class Heap {
   Block& take_part(Block& block, Range part);
 
   /// Clears the epoch of each hole whose fence has passed, and merges neighbours that agree.
-  void settle_holes(Epoch passed, Bytes enough = kUnlimited);
+  void merge_clean_holes(Epoch passed, Bytes enough = kUnlimited);
 
   /// Gives to `stream` every stretch of two or more free neighbours that are all `eligible`.
   void join_free_neighbours(Stream stream, const std::function<bool(const Block&)>& eligible,

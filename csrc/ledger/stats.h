@@ -101,11 +101,11 @@ struct Stats {
   Tally pending_bytes;
   Tally stranded_bytes;  ///< Free, in a page or segment that is partly used. Sampled.
   Tally host_page_bytes;
-  Tally spilled_bytes;        ///< Host pages that new blocks got, and use. Sampled.
-  Tally paused_bytes;         ///< The pages that a resume needs.
-  Bytes demoted_bytes = 0;    ///< Host pages that were put under live blocks. Sampled when read.
-  Bytes stash_bytes = 0;      ///< Host memory outside the page table. Sampled when read.
-  Bytes inherited_bytes = 0;  ///< Held by the allocator that came before. Sampled when read.
+  Tally spilled_bytes;          ///< Host pages that new blocks got, and use. Sampled.
+  Tally paused_bytes;           ///< The pages that a resume needs.
+  Bytes demoted_bytes = 0;      ///< Host pages that were put under live blocks. Sampled when read.
+  Bytes cached_host_bytes = 0;  ///< Host memory outside the page table. Sampled when read.
+  Bytes inherited_bytes = 0;    ///< Held by the allocator that came before. Sampled when read.
   std::map<PoolId, ClassTally> held_by_private_pool;
   Activity activity;
   std::uint64_t ignored_driver_errors = 0;

@@ -5,18 +5,21 @@
 namespace torch_pool {
 namespace {
 
-constexpr Bytes kUsualHeadroom = kGiB;
-constexpr Bytes kUsualHeadroomsPerDevice = 16;
-constexpr Bytes kKeptForSpilling = 128 * kMiB;
-
-/// The pool asks the device how much is free at least once for this much growth.
-constexpr Bytes kMostCredit = 128 * kMiB;
+struct BudgetTuning {
+  /// cuBLAS, NCCL and kernels that load late allocate past the pool. A small device spares less.
+  Bytes usual_headroom = kGiB, headrooms_per_device = 16;
+  /// Host pages need page tables on the device.
+  Bytes kept_for_spilling = 128 * kMiB;
+  /// The pool asks the device how much is free at least once for this much growth.
+  Bytes most_credit = 128 * kMiB;
+};
+constexpr BudgetTuning kBudget;
 
 }  // namespace
 
 void Budget::apply(const Settings& settings) {
   const Bytes capacity = traits_.capacity;
-  const Bytes usual = std::min(kUsualHeadroom, capacity / kUsualHeadroomsPerDevice);
+  const Bytes usual = std::min(kBudget.usual_headroom, capacity / kBudget.headrooms_per_device);
   limit_ = settings.budget ? settings.budget->of(capacity) : kUnlimited;
   headroom_ = settings.headroom.value_or(Quantity{usual}).of(capacity);
   spill_limit_ = std::max(settings.spill.value_or(Quantity{}).of(capacity),
@@ -26,38 +29,32 @@ void Budget::apply(const Settings& settings) {
 }
 
 Bytes Budget::kept_for_spilling() const {
-  return spilling_ ? std::min(headroom_, kKeptForSpilling) : 0;
-}
-
-Grant Budget::coming(Bytes size, Place place) {
-  return {(place == Place::device ? device_ : host_).coming, size};
-}
-
-Grant Budget::leaving(Bytes size, Place place) {
-  return {(place == Place::device ? device_ : host_).leaving, size};
+  return spilling_ ? std::min(headroom_, kBudget.kept_for_spilling) : 0;
 }
 
 Bytes Budget::room_under_limit() const {
-  return surplus(limit(), stats_.held_bytes.all.current + device_.coming + device_.leaving);
+  return surplus(limit(),
+                 stats_.held_bytes.all.current + grants_.device.coming + grants_.device.leaving);
 }
 
 Bytes Budget::room_on_host() const {
-  return surplus(spill_limit_,
-                 stats_.host_page_bytes.current + host_.coming + host_.leaving + kept_on_host_);
+  return surplus(spill_limit_, stats_.host_page_bytes.current + grants_.host.coming +
+                                   grants_.host.leaving + grants_.cached_on_host);
 }
 
 Bytes Budget::room_at_limit(Bytes device_free) const {
-  return std::min(room_under_limit(), surplus(device_free, kept_for_spilling() + device_.coming));
+  return std::min(room_under_limit(),
+                  surplus(device_free, kept_for_spilling() + grants_.device.coming));
 }
 
 Bytes Budget::usual_room(Bytes device_free) {
   const Bytes spare = surplus(device_free, headroom_);
-  credit_ = std::min(spare, kMostCredit);
-  return std::min(surplus(spare, device_.coming), room_under_limit());
+  credit_ = std::min(spare, kBudget.most_credit);
+  return std::min(surplus(spare, grants_.device.coming), room_under_limit());
 }
 
 std::optional<Bytes> Budget::room_on_credit(Bytes wanted) const {
-  const Bytes credit = surplus(credit_, device_.coming);
+  const Bytes credit = surplus(credit_, grants_.device.coming);
   const Bytes under_limit = room_under_limit();
   if (std::min(wanted, under_limit) > credit) return std::nullopt;
   return std::min(credit, under_limit);
@@ -82,27 +79,27 @@ void Budget::stop_keeping_headroom() {
 
 void Budget::unreserve(Bytes size) {
   reserved_ -= size;
-  for (auto& [borrower, lent] : lent_) {
-    const Bytes excess = std::min(lent, surplus(lent_in_all_, reserved_));
-    lent -= excess;
-    lent_in_all_ -= excess;
+  for (auto& [space, paused] : paused_floors_) {
+    const Bytes excess = std::min(paused, surplus(paused_floor_in_all_, reserved_));
+    paused -= excess;
+    paused_floor_in_all_ -= excess;
   }
 }
 
-void Budget::lend(const void* borrower, Bytes size) {
+void Budget::pause_floor(const void* space, Bytes size) {
   size = std::min(size, floor());
-  lent_[borrower] += size;
-  lent_in_all_ += size;
+  paused_floors_[space] += size;
+  paused_floor_in_all_ += size;
 }
 
-Bytes Budget::lent_to(const void* borrower) const {
-  const auto found = lent_.find(borrower);
-  return found != lent_.end() ? found->second : 0;
+Bytes Budget::floor_of_paused(const void* space) const {
+  const auto found = paused_floors_.find(space);
+  return found != paused_floors_.end() ? found->second : 0;
 }
 
-void Budget::take_back(const void* borrower) {
-  lent_in_all_ -= lent_to(borrower);
-  lent_.erase(borrower);
+void Budget::resume_floor(const void* space) {
+  paused_floor_in_all_ -= floor_of_paused(space);
+  paused_floors_.erase(space);
 }
 
 Bytes Budget::addresses_left() const {

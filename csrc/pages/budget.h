@@ -33,12 +33,37 @@ class Grant {
   Bytes size_ = 0;
 };
 
+/// The totals of a pool's grants, by the place of their memory. Safe from any thread.
+class Grants {
+ public:
+  /// For memory that is being created.
+  [[nodiscard]] Grant coming(Bytes size, Place place = Place::device) {
+    return {of(place).coming, size};
+  }
+  /// For memory that the pool no longer counts as held, and has yet to give back.
+  [[nodiscard]] Grant leaving(Bytes size, Place place = Place::device) {
+    return {of(place).leaving, size};
+  }
+
+  struct Sums {
+    std::atomic<Bytes> coming{0};
+    std::atomic<Bytes> leaving{0};
+  };
+  Sums device;
+  Sums host;
+  std::atomic<Bytes> cached_on_host{0};  ///< Outside the page table, and under the spill limit.
+
+ private:
+  [[nodiscard]] Sums& of(Place place) { return place == Place::device ? device : host; }
+};
+
 /// The arithmetic of the budget, reservations, headroom and the spill limit. It makes no driver
 /// call: `device_free` is what the caller has heard from the device. Not thread-safe.
 class Budget {
  public:
   /// `stats` says what the pool holds.
-  Budget(const DeviceTraits& traits, const Stats& stats) : traits_(traits), stats_(stats) {}
+  Budget(const DeviceTraits& traits, const Stats& stats, const Grants& grants)
+      : traits_(traits), stats_(stats), grants_(grants) {}
 
   void apply(const Settings& settings);
   [[nodiscard]] Bytes total() const { return limit_; }
@@ -54,15 +79,6 @@ class Budget {
   /// While requests can spill, a little of the device stays free for the host pages' page tables.
   void set_spilling(bool spilling) { spilling_ = spilling; }
   [[nodiscard]] Bytes kept_for_spilling() const;
-
-  /// For memory that is being created. Safe from any thread.
-  [[nodiscard]] Grant coming(Bytes size, Place place = Place::device);
-  /// For memory that the pool no longer counts as held, and has yet to give back. Safe from any
-  /// thread.
-  [[nodiscard]] Grant leaving(Bytes size, Place place = Place::device);
-  /// Host pages that are kept outside the page table. Safe from any thread.
-  [[nodiscard]] std::atomic<Bytes>& kept_on_host() { return kept_on_host_; }
-  [[nodiscard]] Bytes leaving_bytes() const { return device_.leaving; }
 
   // The bytes that may be created.
 
@@ -87,13 +103,13 @@ class Budget {
   // Reservations are a floor on the bytes held. A paused space takes its part of the floor along.
 
   [[nodiscard]] Bytes reserved() const { return reserved_; }
-  [[nodiscard]] Bytes floor() const { return reserved_ - lent_in_all_; }
+  [[nodiscard]] Bytes floor() const { return reserved_ - paused_floor_in_all_; }
   void reserve(Bytes size) { reserved_ += size; }
   void unreserve(Bytes size);
-  /// Lowers the floor by up to `size`, until `take_back` names the same borrower.
-  void lend(const void* borrower, Bytes size);
-  [[nodiscard]] Bytes lent_to(const void* borrower) const;
-  void take_back(const void* borrower);
+  /// Lowers the floor by up to `size`, until `resume_floor` names the same space.
+  void pause_floor(const void* space, Bytes size);
+  [[nodiscard]] Bytes floor_of_paused(const void* space) const;
+  void resume_floor(const void* space);
 
   [[nodiscard]] Bytes addresses() const { return addresses_; }
   [[nodiscard]] Bytes addresses_left() const;
@@ -101,13 +117,9 @@ class Budget {
   void remove_addresses(Bytes size) { addresses_ -= size; }
 
  private:
-  struct InTransit {
-    std::atomic<Bytes> coming{0};
-    std::atomic<Bytes> leaving{0};
-  };
-
   const DeviceTraits traits_;
   const Stats& stats_;
+  const Grants& grants_;
   Bytes owed_ = 0;
   int times_borrowed_back_ = 0;
   bool has_repaid_ = false;
@@ -118,12 +130,9 @@ class Budget {
   bool spilling_ = false;
   Bytes credit_ = 0;  ///< May be created without asking the device how much is free.
   Bytes reserved_ = 0;
-  Bytes lent_in_all_ = 0;
-  std::map<const void*, Bytes> lent_;
+  Bytes paused_floor_in_all_ = 0;
+  std::map<const void*, Bytes> paused_floors_;
   Bytes addresses_ = 0;
-  InTransit device_;
-  InTransit host_;
-  std::atomic<Bytes> kept_on_host_{0};
 };
 
 }  // namespace torch_pool

@@ -28,7 +28,7 @@ bool PageSupply::host_has_room(Bytes size) {
 
 void PageSupply::retire(Pages pages, Batch& batch) {
   for (std::unique_ptr<Page>& page : pages) {
-    Grant grant = budget_.leaving(page->size, page->place);
+    Grant grant = grants_.leaving(page->size, page->place);
     batch.push_back({std::move(page), std::move(grant)});
   }
 }

@@ -29,8 +29,8 @@ class PageSupply {
   };
   using Batch = std::vector<Leaving>;
 
-  PageSupply(PageCalls& driver, Mapper& mapper, Budget& budget, ActivityLog& activity)
-      : driver_(driver), mapper_(mapper), budget_(budget), activity_(activity) {}
+  PageSupply(PageCalls& driver, Mapper& mapper, Grants& grants, ActivityLog& activity)
+      : driver_(driver), mapper_(mapper), grants_(grants), activity_(activity) {}
 
   /// Null if there is no room.
   [[nodiscard]] std::unique_ptr<Page> create(Bytes size, Place place);
@@ -52,7 +52,7 @@ class PageSupply {
 
   PageCalls& driver_;
   Mapper& mapper_;
-  Budget& budget_;
+  Grants& grants_;
   ActivityLog& activity_;
   SpinLock mutex_;
   Batch refused_;

@@ -16,7 +16,7 @@ namespace torch_pool {
 /// call the pool itself.
 class Transit {
  public:
-  /// Open from when the memory is set aside until the pool's books are whole again.
+  /// Open from when the memory is set aside until the pool's accounts are whole again.
   class Ticket {
    public:
     explicit Ticket(Transit& transit);

@@ -1,24 +1,18 @@
 #pragma once
 
 #include "arena/snapshot.h"
-#include "features/pauser.h"
-#include "features/spiller.h"
-#include "pool/books.h"
+#include "host/pause.h"
+#include "host/spill.h"
 #include "pool/out_of_memory.h"
+#include "pool/totals.h"
 
 namespace torch_pool {
 
-/// Answers questions about a pool. Safe from any thread, without the pool's lock.
+/// Answers questions about a pool.
 class Inspector {
  public:
-  Inspector(Arena& arena, PageStore& pages, StreamOrder& order, const Pauser& pauser,
-            Spiller& spiller, const ActivityLog& activity)
-      : arena_(arena),
-        pages_(pages),
-        order_(order),
-        pauser_(pauser),
-        spiller_(spiller),
-        activity_(activity) {}
+  Inspector(SharedArena& arena, PageStore& pages, StreamOrder& order, Pause& pause)
+      : arena_(arena), pages_(pages), order_(order), pause_(pause) {}
 
   /// Makes no driver call. The figures that are sampled may be out of date.
   [[nodiscard]] Stats stats();
@@ -27,9 +21,8 @@ class Inspector {
   /// Now and then, does the same for the stranded bytes alone.
   void note_miss();
 
-  [[nodiscard]] Bytes live_bytes();
   [[nodiscard]] Account account();
-  [[nodiscard]] Books books();
+  [[nodiscard]] Totals totals();
   [[nodiscard]] Shortage shortage(Bytes requested, Purpose purpose);
   /// Adds what costs too much to find out unless an error will show it.
   void add_details(Shortage& shortage);
@@ -41,18 +34,15 @@ class Inspector {
   void check_invariants();
 
  private:
-  void sample_stranded();
-  void sample_splits();
-  void check_blocks() const;
-  void check_pages() const;
+  void sample_stranded(const ArenaLock& lock);
+  void check_blocks(const ArenaLock& lock) const;
+  void check_pages(const ArenaLock& lock) const;
 
-  Arena& arena_;
+  SharedArena& arena_;
   PageStore& pages_;
   StreamOrder& order_;
-  const Pauser& pauser_;
-  Spiller& spiller_;
-  const ActivityLog& activity_;
-  std::uint64_t misses_unsampled_ = 0;  ///< Under the pool's lock.
+  Pause& pause_;
+  UnderLock<std::uint64_t> misses_unsampled_;
 };
 
 }  // namespace torch_pool

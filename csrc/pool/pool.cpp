@@ -4,18 +4,18 @@ namespace torch_pool {
 
 Pool::Pool(std::shared_ptr<Driver> driver, const Settings& settings, Hooks hooks)
     : driver_(std::move(driver)), hooks_(std::move(hooks)) {
-  apply(settings);
+  apply(arena_.lock(), settings);
 }
 
 Pool::~Pool() {
   if (!reclaimer_.release_everything()) return;
-  pauser_.release_everything();
-  pages_.shelf.release();
+  pause_.release_everything();
+  host_cache_.release(HostUse::offloading);
 }
 
-inline Block* Pool::find_hit(const Request& request) {
+Block* Pool::find_hit(const ArenaLock& lock, const Request& request) {
   const Bytes largest = largest_hit_.load(std::memory_order_relaxed);
-  Area* area = request.size <= largest ? arena_.find_area(request) : nullptr;
+  Area* area = request.size <= largest ? lock->find_area(request) : nullptr;
   if (area == nullptr || !area->space.is_present()) [[unlikely]] {
     return nullptr;
   }
@@ -24,40 +24,35 @@ inline Block* Pool::find_hit(const Request& request) {
 
 // A hit, and the free of a block that one stream used, make no driver call and no `malloc`.
 [[gnu::flatten]] Receipt Pool::allocate(const Request& request) {
-  if (const Arena::Lock lock = arena_.lock(); Block* block = find_hit(request)) [[likely]] {
-    return arena_.take(*block, block_size(request.size), request);
+  if (const ArenaLock lock = arena_.lock(); Block* block = find_hit(lock, request)) [[likely]] {
+    return lock->take(*block, block_size(request.size), request);
   }
   return allocate_after_miss(request);
-}
-
-bool Pool::would_hit(const Request& request) {
-  const Arena::Lock lock = arena_.lock();
-  return find_hit(request) != nullptr;
 }
 
 /// In a job with several streams, most misses need only the blocks that have finished waiting.
 Receipt Pool::allocate_after_miss(const Request& request) {
   if (reclaimer_.collect_pending()) {
-    const Arena::Lock lock = arena_.lock();
-    if (Block* block = find_hit(request)) {
-      return arena_.take(*block, block_size(request.size), request);
+    const ArenaLock lock = arena_.lock();
+    if (Block* block = find_hit(lock, request)) {
+      return lock->take(*block, block_size(request.size), request);
     }
   }
-  return supplier_.allocate(request);
+  return miss_path_.allocate(request);
 }
 
 [[gnu::flatten]] std::optional<Receipt> Pool::free(Address address, const Origin* origin) {
-  Arena::Lock lock = arena_.lock();
-  Block* block = arena_.extract(address);
+  ArenaLock lock = arena_.lock();
+  Block* block = lock->extract(address);
   if (block == nullptr) return std::nullopt;
   const Range range = block->range();
   const bool spilled = area_of(*block).space.role == Role::spill;
-  Block& freed = arena_.retire(*block, origin);
-  const Receipt receipt = arena_.receipt(range);
+  Block& freed = lock->retire(*block, origin);
+  const Receipt receipt = lock->receipt(range);
   const bool is_pending = freed.state == BlockState::pending;
-  if (is_pending || spilled || pages_.budget.owed() > 0) [[unlikely]] {
+  if (is_pending || spilled || lock->budget().owed() > 0) [[unlikely]] {
     const Chores chores{is_pending ? &freed : nullptr, spilled,
-                        pages_.budget.owed() > 0 && headroom_.is_helped_by(freed)};
+                        lock->budget().owed() > 0 && headroom_.is_helped_by(lock, freed)};
     lock.unlock();
     do_chores(chores);
   }
@@ -74,12 +69,12 @@ void Pool::do_chores(const Chores& chores) {
 Receipt Pool::allocate_at(Address address, const Request& request) {
   const std::shared_ptr<Space> space = arena_.locate(request).first;
   const Range wanted{address, block_size(std::min(request.size, largest_request_))};
-  const Arena::Lock lock = arena_.lock_present(*space);
+  const ArenaLock lock = arena_.lock_present(*space);
   for (Area* area : space->areas()) {
     Block* block = area->block_at(address);
     if (block != nullptr && block->is_free() && stream_of(*block) == request.caller.stream &&
         block->range().contains(wanted) && raw(address) % kAlignment == 0) {
-      return arena_.hand_out(area->take_part(*block, wanted), request.size, request.caller.origin);
+      return lock->hand_out(area->take_part(*block, wanted), request.size, request.caller.origin);
     }
   }
   throw Error("cannot allocate " + format_size(request.size) + " at " + format_address(address) +
@@ -89,107 +84,79 @@ Receipt Pool::allocate_at(Address address, const Request& request) {
 
 bool Pool::record_stream(Address address, StreamCalls& device, Stream stream) {
   order_.pending.catch_up_on({&device, stream});
-  const Arena::Lock lock = arena_.lock();
-  Block* block = arena_.live().find(address);
-  if (block != nullptr) note_use(*block, device, stream);
+  const ArenaLock lock = arena_.lock();
+  Block* block = lock->live().find(address);
+  if (block != nullptr) note_use(lock, *block, device, stream);
   return block != nullptr;
 }
 
 void Pool::record_stream_within(Address address, StreamCalls& device, Stream stream) {
   order_.pending.catch_up_on({&device, stream});
-  const Arena::Lock lock = arena_.lock();
-  Block* block = arena_.live_block_around(address);
-  if (block != nullptr && area_of(*block).space.is_eager()) note_use(*block, device, stream);
+  const ArenaLock lock = arena_.lock();
+  Block* block = lock->live_block_around(address);
+  if (block != nullptr && area_of(*block).space.is_eager()) note_use(lock, *block, device, stream);
 }
 
-void Pool::note_use(Block& block, StreamCalls& device, Stream stream) {
+void Pool::note_use(const ArenaLock& lock, Block& block, StreamCalls& device, Stream stream) {
   if (&device != &order_.driver || stream != stream_of(block))
-    arena_.note_use(block, {&device, stream});
-}
-
-bool Pool::owns(Address address) {
-  const Arena::Lock lock = arena_.lock();
-  return arena_.live_block_around(address) != nullptr;
+    lock->note_use(block, {&device, stream});
 }
 
 std::optional<Range> Pool::segment_around(Address address) {
-  const Arena::Lock lock = arena_.lock();
-  const Block* block = arena_.live_block_around(address);
+  const ArenaLock lock = arena_.lock();
+  const Block* block = lock->live_block_around(address);
   return block != nullptr ? std::optional(backed_stretch_around(*block)) : std::nullopt;
 }
 
 void Pool::require_present(Address address) {
-  Arena::Lock lock = arena_.lock();
-  if (!migrations_.is_taken() && ledger_.stats().paused_bytes.current == 0) return;
-  const Block* block = arena_.live_block_around(address);
-  if (block == nullptr || !area_of(*block).is_absent()) return;
-  const std::shared_ptr<Space> space = area_of(*block).space.shared_from_this();
-  lock.unlock();
-  lock = arena_.lock_settled(*space);
-  if (!space->is_present())
+  ArenaLock lock = arena_.lock();
+  if (!swap_.is_busy(lock) && lock->ledger().stats().paused_bytes.current == 0) return;
+  const Block* block = arena_.unchanging_block_around(lock, address);
+  if (block != nullptr && area_of(*block).is_absent())
     throw PauseError("this memory is paused; call torch_pool.resume() first");
-}
-
-Settings Pool::settings() {
-  const Arena::Lock lock = arena_.lock();
-  return settings_;
 }
 
 void Pool::configure(const std::function<void(Settings&)>& change, const Caller& caller,
                      Bytes unreserved) {
-  Arena::Lock lock = arena_.lock();
-  Settings settings = settings_;
+  ArenaLock lock = arena_.lock();
+  Settings settings = settings_(lock);
   change(settings);
-  const Bytes reserved = pages_.budget.reserved() - unreserved;
+  const Bytes reserved = lock->budget().reserved() - unreserved;
   const Bytes limit =
       settings.budget ? settings.budget->of(driver_->traits().capacity) : kUnlimited;
   if (limit < reserved) {
     throw Error("a budget of " + format_size(limit) + " is less than the " + format_size(reserved) +
                 " reserved; release that first");
   }
-  if (settings.virtual_memory != settings_.virtual_memory) {
+  if (settings.virtual_memory != settings_(lock).virtual_memory) {
     if (reserved > 0)
       throw Error("virtual_memory cannot change while memory is reserved; release that first");
-    if (ledger_.stats().paused_bytes.current > 0 || migrations_.is_taken()) {
+    if (lock->ledger().stats().paused_bytes.current > 0 || swap_.is_busy(lock)) {
       throw PauseError("virtual_memory cannot change while memory is paused; resume first");
     }
   }
-  pages_.budget.unreserve(unreserved);
-  apply(settings);
+  lock->budget().unreserve(unreserved);
+  apply(lock, settings);
   lock.unlock();
   order_.captures.refresh(caller.stream);
   driver_->attempt([&] {
     reclaimer_.shrink_to_limit(caller);
-    if (supplier_.shed_to_limit()) reclaimer_.shrink_to_limit(caller);
+    if (miss_path_.shed_to_limit()) reclaimer_.shrink_to_limit(caller);
   });
 }
 
-void Pool::apply(const Settings& settings) {
-  spiller_.apply(settings_, settings);
-  settings_ = settings;
-  arena_.allow_paging(settings.virtual_memory);
+void Pool::apply(const ArenaLock& lock, const Settings& settings) {
+  spill_.apply(lock, settings_(lock), settings);
+  settings_(lock) = settings;
+  lock->allow_paging(settings.virtual_memory);
   order_.timeline.allow_fences(settings.fences);
-  pages_.budget.apply(settings);
-  planner_.apply(settings);
-  ladder_.apply(settings);
-  supplier_.apply(settings);
-}
-
-void Pool::unreserve(Bytes size) {
-  const Arena::Lock lock = arena_.lock();
-  pages_.budget.unreserve(size);
-}
-
-void Pool::set_inherited(Bytes size) {
-  const Arena::Lock lock = arena_.lock();
-  pages_.budget.set_inherited(size);
+  lock->budget().apply(settings);
+  planner_(lock).apply(settings);
 }
 
 void Pool::trim(const Caller& caller, const PoolId& only) {
   order_.captures.refresh(caller.stream);
-  Arena::Lock lock = arena_.lock();
-  const Bytes held = ledger_.held();
-  lock.unlock();
+  const Bytes held = arena_.lock()->ledger().held();
   if (only == kMainPool) reclaimer_.release_as_fences_pass(caller);
   reclaimer_.drain_if_useful(only);
   if (only == kMainPool) release_idle_host_memory(caller);
@@ -197,13 +164,14 @@ void Pool::trim(const Caller& caller, const PoolId& only) {
   reclaimer_.drop_empty_pools();
   if (only != kMainPool) return;
   activity_.count(&Activity::trims);
-  lock.lock();
-  Footprint& main = arena_.spaces().main().paged;
-  const Bytes need = surplus(ledger_.held(), main.held) + std::exchange(main.peak_used, main.used);
-  pages_.budget.stop_keeping_headroom();
-  if (Journal* journal = ledger_.journal()) journal->cache_emptied();
-  planner_.note_trim(surplus(held, ledger_.held()), need);
-  forget_idle_streams();
+  const ArenaLock lock = arena_.lock();
+  Footprint& main = lock->spaces().main().paged;
+  const Bytes need =
+      surplus(lock->ledger().held(), main.held) + std::exchange(main.peak_used, main.used);
+  lock->budget().stop_keeping_headroom();
+  if (Journal* journal = lock->ledger().journal()) journal->cache_emptied();
+  planner_(lock).note_trim(surplus(held, lock->ledger().held()), need);
+  forget_idle_streams(lock);
 }
 
 /// A job that offloads and empties the cache in every step must not make its host pages anew.
@@ -211,28 +179,28 @@ void Pool::release_idle_host_memory(const Caller& caller) {
   constexpr std::chrono::seconds kStillOffloading{60};
   reclaimer_.release_idle_host_pages(caller);
   const bool is_offloading =
-      settings().offload && (courier_.was_used_within(kStillOffloading) || overflow_.on_host() > 0);
-  if (!is_offloading) residence_.release_spare_host_pages(caller);
+      settings().offload && (copier_.was_used_within(kStillOffloading) || overflow_.on_host() > 0);
+  if (!is_offloading) demotion_.release_spare_host_pages(caller);
 }
 
 Bytes Pool::release_idle(const Caller& caller) {
   order_.captures.refresh(caller.stream);
-  const Bytes held = inspector_.stats().held_bytes.all.current;
+  const Bytes held = arena_.lock()->ledger().held();
   reclaimer_.drain_if_useful();
   reclaimer_.release_idle(caller);
-  return surplus(held, inspector_.stats().held_bytes.all.current);
+  return surplus(held, arena_.lock()->ledger().held());
 }
 
 Bytes Pool::promote_all(const Caller& caller) {
-  residence_.promote_all(caller);
+  demotion_.promote_all(caller);
   return overflow_.on_host();
 }
 
 /// An external stream that has no memory left need not hold up fences any more.
-void Pool::forget_idle_streams() {
+void Pool::forget_idle_streams(const ArenaLock& lock) {
   if (!order_.streams->has_external()) return;
   std::set<Stream> owners;
-  for (const Space& space : arena_.spaces().all()) {
+  for (const Space& space : lock->spaces().all()) {
     for (Area* area : space.areas()) {
       area->drop_unused_lanes();
       for (const auto& [stream, lane] : area->lanes()) owners.insert(stream);
@@ -242,9 +210,9 @@ void Pool::forget_idle_streams() {
 }
 
 PauseReport Pool::pause(Tag tag, Contents contents, const Caller& caller) {
-  supplier_.collect_shared();
+  miss_path_.collect_shared();
   if (exports_.any()) exports_.end_unused_shares(tag);
-  const PauseReport report = pauser_.pause(tag, contents, caller);
+  const PauseReport report = pause_.pause(tag, contents, caller);
   pages_.supply.wait_for_holders();
   // The pause has happened, so an error from here on would tell the caller a lie.
   if (tag == nullptr) driver_->attempt([&] { reclaimer_.release_segments(caller); });
@@ -253,12 +221,12 @@ PauseReport Pool::pause(Tag tag, Contents contents, const Caller& caller) {
 
 Bytes Pool::resume(Tag tag, const Caller& caller, const std::function<bool()>& wait) {
   try {
-    return supplier_.resume(tag, caller);
+    return miss_path_.resume(tag, caller);
   } catch (const OutOfMemory& error) {
     // The user's hooks have run once, and are not run again.
     while (wait && error.shortage().could_ever_fit() && wait()) {
-      supplier_.collect_shared();
-      if (const auto [resumed, needed] = pauser_.try_resume(tag, caller); resumed) return needed;
+      miss_path_.collect_shared();
+      if (const auto [resumed, needed] = pause_.try_resume(tag, caller); resumed) return needed;
     }
     throw;
   }
@@ -289,11 +257,6 @@ Stats Pool::survey() {
   driver_->attempt([&] { reclaimer_.collect_pending(); });
   inspector_.sample();
   return stats();
-}
-
-MoveCause Pool::move_cause() {
-  const Arena::Lock lock = arena_.lock();
-  return planner_.move_cause();
 }
 
 }  // namespace torch_pool

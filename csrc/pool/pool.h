@@ -5,11 +5,11 @@
 #include <optional>
 
 #include "arena/observation.h"
-#include "features/courier.h"
-#include "features/headroom.h"
-#include "features/overflow.h"
-#include "features/private_pools.h"
-#include "pool/supplier.h"
+#include "host/async_copier.h"
+#include "host/overflow.h"
+#include "pool/headroom.h"
+#include "pool/miss_path.h"
+#include "pool/private_pools.h"
 
 namespace torch_pool {
 
@@ -33,7 +33,9 @@ class Pool {
   /// Throws `OutOfMemory`.
   [[nodiscard]] Receipt allocate(const Request& request);
   /// Whether a free block of the request's stream fits.
-  [[nodiscard]] bool would_hit(const Request& request);
+  [[nodiscard]] bool would_hit(const Request& request) {
+    return find_hit(arena_.lock(), request) != nullptr;
+  }
   /// Allocates at an address that is free in the request's pool, or throws `Error`.
   [[nodiscard]] Receipt allocate_at(Address address, const Request& request);
   /// Empty unless `address` is a live block of this pool. Never waits, and never throws.
@@ -43,7 +45,9 @@ class Pool {
   /// The same for a view, which may start anywhere in a block. It leaves private pools alone.
   void record_stream_within(Address address, StreamCalls& device, Stream stream);
   /// Whether `address` is in a live block.
-  [[nodiscard]] bool owns(Address address);
+  [[nodiscard]] bool owns(Address address) {
+    return arena_.lock()->live_block_around(address) != nullptr;
+  }
   /// The backed addresses in a row around a live block. Empty if `address` is not in one.
   [[nodiscard]] std::optional<Range> segment_around(Address address);
   /// Throws `PauseError` if a kernel would fault on the block around `address`.
@@ -54,19 +58,19 @@ class Pool {
 
   // Settings and limits
 
-  [[nodiscard]] Settings settings();
+  [[nodiscard]] Settings settings() { return settings_(arena_.lock()); }
   /// Changes some settings and lowers the reservations by `unreserved`, both or neither. Then it
   /// gives back idle memory that a lower budget leaves no room for. Throws `Error` for a budget
   /// below what stays reserved. `change` runs under the lock.
   void configure(const std::function<void(Settings&)>& change, const Caller& caller = {},
                  Bytes unreserved = 0);
-  void prepare_on_next_miss() { supplier_.prepare_on_next_miss(); }
+  void prepare_on_next_miss() { miss_path_.prepare_on_next_miss(); }
   /// Raises the floor on the bytes held, all at once or not at all. Throws `OutOfMemory`.
-  void reserve(Bytes size, const Caller& caller = {}) { supplier_.reserve(size, caller); }
+  void reserve(Bytes size, const Caller& caller = {}) { miss_path_.reserve(size, caller); }
   /// Lowers the floor. The memory goes back at the next trim.
-  void unreserve(Bytes size);
+  void unreserve(Bytes size) { arena_.lock()->budget().unreserve(size); }
   /// Counts what an earlier allocator holds on this device against the budget.
-  void set_inherited(Bytes size);
+  void set_inherited(Bytes size) { arena_.lock()->budget().set_inherited(size); }
 
   // Giving memory back
 
@@ -78,14 +82,14 @@ class Pool {
   void shrink_to_budget(const Caller& caller) { reclaimer_.shrink_to_limit(caller); }
   bool repay_headroom() { return headroom_.repay(); }
   bool watch_kept_headroom() { return headroom_.watch_for_quiet(); }
-  bool tidy_spill() { return spiller_.tidy(); }
+  bool tidy_spill() { return spill_.tidy(); }
 
   // Leaving the device. Nothing may touch the blocks that move until the call returns.
 
-  Bytes unspill(const Caller& caller = {}) { return residence_.unspill(caller); }
+  Bytes unspill(const Caller& caller = {}) { return demotion_.unspill(caller); }
   /// Puts host pages under about `wanted` bytes of live blocks. Returns the bytes moved.
   Bytes demote_any(Bytes wanted, const Caller& caller = {}) {
-    return residence_.demote_any(wanted, false, caller);
+    return demotion_.demote_any(wanted, false, caller);
   }
   /// Brings back as much as there is room for. Returns the bytes that are still on the host.
   Bytes promote_all(const Caller& caller = {});
@@ -93,11 +97,11 @@ class Pool {
   /// Returns the bytes that it needed. If it does not fit, it is tried again for as long as `wait`
   /// returns true. Throws `PauseError` or `OutOfMemory`.
   Bytes resume(Tag tag, const Caller& caller = {}, const std::function<bool()>& wait = {});
-  void release_stash_buffers() { pauser_.release_buffers(); }
-  [[nodiscard]] Residence& residence() { return residence_; }
-  [[nodiscard]] Courier& courier() { return courier_; }
+  void release_pause_memory() { pause_.release_memory(); }
+  [[nodiscard]] Demotion& demotion() { return demotion_; }
+  [[nodiscard]] AsyncCopier& copier() { return copier_; }
   [[nodiscard]] Overflow& overflow() { return overflow_; }
-  void set_shedder(Shedder shedder) { supplier_.set_shedder(std::move(shedder)); }
+  void set_shedder(Shedder shedder) { miss_path_.set_shedder(std::move(shedder)); }
 
   // Streams, graphs, other devices and other processes
 
@@ -109,7 +113,7 @@ class Pool {
   /// Closes a route of `private_pools`, and gives back headroom that a capture has held up.
   void end_route(const PoolId& id, std::optional<Stream> current = std::nullopt);
   /// Whether an allocation could join a region without its thread being in one. Takes no lock.
-  [[nodiscard]] bool routes_into_region() { return arena_.routes().any_into_region(); }
+  [[nodiscard]] bool routes_into_region() { return arena_.routes_into_region(); }
   /// Lets the device of `peer` use this pool's pages, now and after every move.
   void grant_to(const Pool& peer);
   [[nodiscard]] Exports& exports() { return exports_; }
@@ -122,16 +126,16 @@ class Pool {
   [[nodiscard]] Stats stats() { return inspector_.stats(); }
   /// Takes back finished frees and measures stranded bytes first.
   [[nodiscard]] Stats survey();
-  [[nodiscard]] Bytes live_bytes() { return inspector_.live_bytes(); }
+  [[nodiscard]] Bytes live_bytes() { return arena_.lock()->ledger().live(); }
   [[nodiscard]] Account account() { return inspector_.account(); }
-  [[nodiscard]] Books books() { return inspector_.books(); }
+  [[nodiscard]] Totals totals() { return inspector_.totals(); }
   [[nodiscard]] Bytes largest_request(Stream stream) { return inspector_.largest_request(stream); }
   /// Of one private pool or, by default, of everything.
   [[nodiscard]] Snapshot snapshot(const PoolId& only = kMainPool, bool with_history = true) {
     return inspector_.snapshot(only, with_history);
   }
   [[nodiscard]] bool has_ever_mapped() const { return grower_.paging_has_worked(); }
-  [[nodiscard]] MoveCause move_cause();
+  [[nodiscard]] MoveCause move_cause() { return planner_(arena_.lock()).move_cause(); }
   [[nodiscard]] Observation& observation() { return observation_; }
   void check_invariants() { inspector_.check_invariants(); }
 
@@ -143,13 +147,12 @@ class Pool {
     bool repays = false;
   };
 
-  /// Needs the lock.
-  [[nodiscard]] Block* find_hit(const Request& request);
+  [[nodiscard]] Block* find_hit(const ArenaLock& lock, const Request& request);
   [[gnu::noinline]] Receipt allocate_after_miss(const Request& request);
   [[gnu::noinline]] void do_chores(const Chores& chores);
-  void note_use(Block& block, StreamCalls& device, Stream stream);
-  void apply(const Settings& settings);
-  void forget_idle_streams();
+  void note_use(const ArenaLock& lock, Block& block, StreamCalls& device, Stream stream);
+  void apply(const ArenaLock& lock, const Settings& settings);
+  void forget_idle_streams(const ArenaLock& lock);
   void release_idle_host_memory(const Caller& caller);
 
   // Each part uses only those above it.
@@ -158,30 +161,27 @@ class Pool {
   std::atomic<Bytes> largest_hit_{largest_request_};
   Hooks hooks_;
   ActivityLog activity_;
-  Ledger ledger_;
   StreamOrder order_{driver_, activity_};
-  PageStore pages_{*driver_, ledger_.stats(), activity_};
-  Arena arena_{ledger_, order_, pages_.table};
+  PageStore pages_{*driver_, activity_};
+  SharedArena arena_{driver_->traits(), order_, pages_.grants};
   Observation observation_{arena_, activity_};
-  Planner planner_{arena_, pages_, order_.timeline};
+  UnderLock<Planner> planner_{*arena_.lock(), driver_->traits(), order_.timeline};
   Grower grower_{arena_, pages_, order_, *driver_, planner_, activity_};
   Reclaimer reclaimer_{arena_, pages_, order_, *driver_, activity_};
-  Headroom headroom_{arena_, pages_, order_, reclaimer_};
+  HostCache host_cache_{pages_};
+  PageSwap swap_{arena_, pages_, order_, grower_, reclaimer_};
+  Spill spill_{arena_, pages_, order_, planner_, grower_, reclaimer_, hooks_.warn};
+  Demotion demotion_{arena_, pages_, order_, planner_, reclaimer_, host_cache_, swap_};
+  Pause pause_{arena_, pages_, driver_, planner_, grower_, reclaimer_, host_cache_, swap_};
+  AsyncCopier copier_{arena_, host_cache_, *driver_};
+  Overflow overflow_{arena_, *driver_};
+  Headroom headroom_{arena_, order_, reclaimer_};
   PrivatePools private_pools_{arena_, order_, reclaimer_};
   Exports exports_{arena_, pages_, *driver_};
-  Migrations migrations_{arena_, order_, reclaimer_};
-  Spiller spiller_{arena_, pages_, order_, planner_, grower_, reclaimer_, hooks_.warn};
-  Mover mover_{arena_, pages_, *driver_, grower_};
-  Residence residence_{arena_, pages_, order_, planner_, reclaimer_, migrations_, mover_};
-  Courier courier_{arena_, pages_, *driver_};
-  Overflow overflow_{arena_, pages_, spiller_};
-  Pauser pauser_{arena_, pages_, driver_, planner_, grower_, reclaimer_, migrations_, mover_};
-  Inspector inspector_{arena_, pages_, order_, pauser_, spiller_, activity_};
-  MissLadder ladder_{arena_, pages_, order_, planner_, grower_, reclaimer_, activity_};
-  Supplier supplier_{{arena_, pages_, order_, planner_, grower_, ladder_, spiller_, residence_,
-                      pauser_, exports_, inspector_, activity_},
-                     hooks_};
-  Settings settings_;  ///< Under the pool's lock.
+  Inspector inspector_{arena_, pages_, order_, pause_};
+  UnderLock<Settings> settings_;
+  MissPath miss_path_{arena_,    pages_, order_,   planner_,   grower_,   reclaimer_, spill_,
+                      demotion_, pause_, exports_, inspector_, settings_, hooks_};
 };
 
 }  // namespace torch_pool

@@ -4,7 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "guard/host.h"
+#include "base/runtime.h"
 #include "pool/pool.h"
 
 namespace torch_pool {
@@ -29,7 +29,7 @@ inline std::optional<Bytes> budget_in(const Account& account) {
 }
 
 /// Python's warnings, collector and signals.
-Host python_host();
+Runtime python_runtime();
 /// Its `begin_waiting` and `pause`.
 std::shared_ptr<void> begin_interruptible_wait();
 void interruptible_sleep(Seconds time);

@@ -53,7 +53,7 @@ void wait_without_gil(const std::function<void()>& step) {
   step();
 }
 
-ShareHost python_share_host() {
+ShareRuntime python_share_runtime() {
   const py::object command = py::module_::import("torch_pool._core.keeper").attr("command")();
   return {command.cast<std::vector<std::string>>(), wait_without_gil};
 }
@@ -111,8 +111,8 @@ py::dict examine(int device) {
 void bind_cuda(py::module_& module) {
   bind_installing(module);
   bind_libraries(module);
-  Allocator::get().devices().set_host(python_host());
-  Allocator::get().set_share_host(python_share_host());
+  Allocator::get().devices().set_runtime(python_runtime());
+  Allocator::get().set_share_runtime(python_share_runtime());
   module.def("configure", [](const py::dict& given) {
     const SettingsChange change = change_from(given);
     const py::gil_scoped_release released;

@@ -21,7 +21,7 @@ auto without_gil(const Call& call) {
 }
 
 /// The pool, without the blocks that only finished copies were keeping.
-Pool& settled(Guard& guard) {
+Pool& up_to_date(Guard& guard) {
   require_own_process();
   guard.in_flight().collect();
   return guard.pool();
@@ -29,7 +29,7 @@ Pool& settled(Guard& guard) {
 
 py::dict account_of(Guard& guard) {
   const auto [account, activity] = without_gil(
-      [&] { return std::pair{settled(guard).account(), guard.pool().stats().activity}; });
+      [&] { return std::pair{up_to_date(guard).account(), guard.pool().stats().activity}; });
   return py::dict("budget"_a = budget_in(account), "reserved_bytes"_a = account.reserved,
                   "headroom_bytes"_a = account.headroom, "used_bytes"_a = account.used(),
                   "held_bytes"_a = account.held, "device_free_bytes"_a = account.device_free,
@@ -75,9 +75,9 @@ void bind_state(GuardClass& type) {
       .def("null_stream",
            [](Guard& g) { return in_forked_child() ? 0 : raw(g.pool().driver().null_stream()); })
       .def("stats",
-           [](Guard& g) { return to_python(without_gil([&] { return settled(g).survey(); })); })
+           [](Guard& g) { return to_python(without_gil([&] { return up_to_date(g).survey(); })); })
       .def(
-          "trim", [](Guard& g, std::uintptr_t stream) { settled(g).trim({Stream{stream}}); },
+          "trim", [](Guard& g, std::uintptr_t stream) { up_to_date(g).trim({Stream{stream}}); },
           ReleaseGil())
       .def("last_oom", [](Guard& guard) -> py::object {
         const std::optional<Shortage> shortage = guard.last_oom();
@@ -152,7 +152,7 @@ void bind_simulation(py::module_& module) {
       .def("set_neighbour", &SimDriver::set_neighbour)
       .def("guard", [](const std::shared_ptr<SimDriver>& device) {
         return std::make_shared<Guard>(device, Settings::for_a_job(),
-                                       Guard::Surroundings{python_host()});
+                                       Guard::Surroundings{python_runtime()});
       });
 }
 
@@ -169,12 +169,12 @@ void bind_leaving_the_device(py::module_& module, GuardClass& type) {
   });
   type.def(
           "unspill",
-          [](Guard& g, std::uintptr_t stream) { return settled(g).unspill({Stream{stream}}); },
+          [](Guard& g, std::uintptr_t stream) { return up_to_date(g).unspill({Stream{stream}}); },
           ReleaseGil())
       .def(
           "pause",
           [](Guard& g, const std::optional<std::string>& tag, bool keep, std::uintptr_t stream) {
-            const auto [released, unmovable] = settled(g).pause(
+            const auto [released, unmovable] = up_to_date(g).pause(
                 tag_named(tag), keep ? Contents::keep : Contents::discard, {Stream{stream}});
             return std::pair{released, unmovable};
           },
@@ -183,15 +183,13 @@ void bind_leaving_the_device(py::module_& module, GuardClass& type) {
           "resume",
           [](Guard& g, const std::optional<std::string>& tag, double timeout,
              std::uintptr_t stream) {
-            const Host host = python_host();
-            Patience patience(host, Seconds(timeout));
-            return settled(g).resume(tag_named(tag), {Stream{stream}},
-                                     [&] { return patience.wait(); });
+            const Runtime host = python_runtime();
+            Deadline deadline(host, Seconds(timeout));
+            return up_to_date(g).resume(tag_named(tag), {Stream{stream}},
+                                        [&] { return deadline.wait(); });
           },
           ReleaseGil())
-      .def(
-          "release_stash_buffers", [](Guard& g) { g.pool().release_stash_buffers(); },
-          ReleaseGil());
+      .def("release_pause_memory", [](Guard& g) { g.pool().release_pause_memory(); }, ReleaseGil());
 }
 
 }  // namespace

@@ -56,21 +56,21 @@ void bind_errors() {
   });
 }
 
-Host python_host() {
-  Host host;
-  host.warn = [](const std::string& message) {
+Runtime python_runtime() {
+  Runtime runtime;
+  runtime.warn = [](const std::string& message) {
     const py::gil_scoped_acquire gil;
     if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) != 0) throw py::error_already_set();
   };
-  host.collect_garbage = [] {
+  runtime.collect_garbage = [] {
     const py::gil_scoped_acquire gil;
     py::module_::import("gc").attr("collect")();
   };
-  host.pause = interruptible_sleep;
-  host.begin_waiting = begin_interruptible_wait;
-  host.hold_other_threads = hold_other_threads;
-  host.team = distributed_team;
-  return host;
+  runtime.pause = interruptible_sleep;
+  runtime.begin_waiting = begin_interruptible_wait;
+  runtime.hold_other_threads = hold_other_threads;
+  runtime.team = distributed_team;
+  return runtime;
 }
 
 }  // namespace torch_pool

@@ -20,7 +20,7 @@ py::dict to_python(const Stats& stats) {
   add_with_peak("spilled_bytes", stats.spilled_bytes);
   fields["paused_bytes"] = stats.paused_bytes.current;
   fields["inherited_bytes"] = stats.inherited_bytes;
-  fields["host_bytes"] = stats.host_page_bytes.current + stats.stash_bytes;
+  fields["host_bytes"] = stats.host_page_bytes.current + stats.cached_host_bytes;
   const Activity& activity = stats.activity;
   fields["pages_created"] = activity.pages_created;
   fields["pages_mapped"] = activity.pages_mapped;

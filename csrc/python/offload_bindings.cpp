@@ -67,18 +67,18 @@ std::vector<Address> addresses_of(const Numbers& numbers) {
 }
 
 /// The calls that swap pages keep the GIL, so that no other Python thread starts to use them.
-void bind_residence(OffloadingClass& type) {
+void bind_demotion(OffloadingClass& type) {
   type.def("demote",
            [](Offloading& self, const Numbers& cold, Bytes size, std::uintptr_t stream) {
-             return self.pool().residence().demote(addresses_of(cold), size, {Stream{stream}});
+             return self.pool().demotion().demote(addresses_of(cold), size, {Stream{stream}});
            })
       .def("arrange",
            [](Offloading& self, const Numbers& cold, Bytes size, std::uintptr_t stream) {
-             return self.pool().residence().arrange(addresses_of(cold), size, {Stream{stream}});
+             return self.pool().demotion().arrange(addresses_of(cold), size, {Stream{stream}});
            })
       .def("demote_any",
            [](Offloading& self, Bytes size, std::uintptr_t stream) {
-             return self.pool().residence().demote_any(size, true, {Stream{stream}});
+             return self.pool().demotion().demote_any(size, true, {Stream{stream}});
            })
       .def(
           "synchronize", [](Offloading& self) { return self.pool().synchronize(); }, ReleaseGil())
@@ -87,7 +87,7 @@ void bind_residence(OffloadingClass& type) {
           [](Offloading& self, const Numbers& blocks) {
             std::vector<Bytes> sizes;
             for (const Address block : addresses_of(blocks)) {
-              sizes.push_back(self.pool().residence().on_host(block));
+              sizes.push_back(self.pool().demotion().on_host(block));
             }
             return sizes;
           },
@@ -95,7 +95,7 @@ void bind_residence(OffloadingClass& type) {
       .def(
           "release_host_memory",
           [](Offloading& self, std::uintptr_t stream) {
-            self.pool().residence().release_spare_host_pages({Stream{stream}});
+            self.pool().demotion().release_spare_host_pages({Stream{stream}});
           },
           ReleaseGil())
       .def(
@@ -112,29 +112,29 @@ void bind_residence(OffloadingClass& type) {
 
 using Number = std::uintptr_t;
 
-void bind_parcels(py::module_& module, OffloadingClass& type) {
-  using Parcel = Courier::Parcel;
-  const py::class_<Parcel, std::shared_ptr<Parcel>> parcel(module, "Parcel", py::module_local());
+void bind_async_copies(py::module_& module, OffloadingClass& type) {
+  using Copy = AsyncCopier::Copy;
+  const py::class_<Copy, std::shared_ptr<Copy>> copy(module, "Parcel", py::module_local());
   type.def(
           "can_send",
-          [](Offloading& self, Number at) { return self.pool().courier().can_send(Address{at}); },
+          [](Offloading& self, Number at) { return self.pool().copier().can_send(Address{at}); },
           ReleaseGil())
       .def(
           "send",
           [](Offloading& self, Number block, Bytes size, Number stream) {
-            return self.pool().courier().send(Address{block}, size, Stream{stream});
+            return self.pool().copier().send(Address{block}, size, Stream{stream});
           },
           ReleaseGil(), py::keep_alive<0, 1>())
       .def(
           "await_sent",
-          [](Offloading& self, const Parcel& sent, Number block, Number stream) {
-            self.pool().courier().await_sent(sent, Address{block}, Stream{stream});
+          [](Offloading& self, const Copy& sent, Number block, Number stream) {
+            self.pool().copier().await_sent(sent, Address{block}, Stream{stream});
           },
           ReleaseGil())
       .def(
           "fetch",
-          [](Offloading& self, const Parcel& from, Number to, Number stream, py::handle /*owner*/) {
-            const auto end = self.pool().courier().fetch(from, Address{to}, Stream{stream});
+          [](Offloading& self, const Copy& from, Number to, Number stream, py::handle /*owner*/) {
+            const auto end = self.pool().copier().fetch(from, Address{to}, Stream{stream});
             return std::make_unique<Transfer>(self.pool(), end, Address{to}, Stream{stream});
           },
           ReleaseGil(), py::keep_alive<0, 1>(), py::keep_alive<0, 5>());
@@ -150,14 +150,14 @@ void bind_copies(py::module_& module, OffloadingClass& type) {
         [=](Offloading& self, Number to, Number from, Bytes size, Number stream,
             py::handle /*owner*/) {
           const auto end =
-              (self.pool().courier().*copy)(Address{to}, {Address{from}, size}, Stream{stream});
+              (self.pool().copier().*copy)(Address{to}, {Address{from}, size}, Stream{stream});
           return std::make_unique<Transfer>(self.pool(), end, Address{is_inward ? to : from},
                                             Stream{stream});
         },
         ReleaseGil(), py::keep_alive<0, 1>(), py::keep_alive<0, 6>());
   };
-  bind("copy_in", &Courier::copy_in, true);
-  bind("copy_out", &Courier::copy_out, false);
+  bind("copy_in", &AsyncCopier::copy_in, true);
+  bind("copy_out", &AsyncCopier::copy_out, false);
 }
 
 void bind_overflow(OffloadingClass& type) {
@@ -229,9 +229,9 @@ void bind_offloading(py::module_& module) {
                 .of(self.pool().driver().traits().capacity);
           },
           ReleaseGil());
-  bind_residence(type);
+  bind_demotion(type);
   bind_copies(module, type);
-  bind_parcels(module, type);
+  bind_async_copies(module, type);
   bind_overflow(type);
   bind_storages(module);
 }

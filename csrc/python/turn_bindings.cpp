@@ -63,10 +63,10 @@ void bind_turns(py::module_& module) {
   module.def(
       "enter_turn",
       [](Guard& guard, std::uintptr_t stream) {
-        guard.cooperation().enter_block({Stream{stream}});
+        guard.cooperation().enter_scope({Stream{stream}});
       },
       ReleaseGil());
-  module.def("leave_turn", [](Guard& guard) { guard.cooperation().leave_block(); }, ReleaseGil());
+  module.def("leave_turn", [](Guard& guard) { guard.cooperation().leave_scope(); }, ReleaseGil());
 #ifdef TORCH_POOL_WITH_CUDA
   module.def(
       "enter_turn_everywhere",

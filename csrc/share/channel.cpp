@@ -11,7 +11,7 @@
 namespace torch_pool {
 namespace {
 
-constexpr int kSecondsOfPatience = 60;
+constexpr int kTimeoutSeconds = 60;
 constexpr const char* kSilent = "the other process does not answer";
 
 struct alignas(cmsghdr) Control {
@@ -56,7 +56,7 @@ msghdr header_for(iovec& payload, Control& control, std::size_t control_size) {
 
 Channel::Channel() : socket_(std::make_unique<Uninherited>(open_socket)) {
   if (socket_->get() < 0) throw Error(with_reason("socket", errno));
-  const timeval limit{kSecondsOfPatience, 0};
+  const timeval limit{kTimeoutSeconds, 0};
   checked("setsockopt", [&] {
     return setsockopt(socket_->get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
   });
@@ -137,7 +137,7 @@ Channel::Words Channel::receive(std::vector<Descriptor>* descriptors) const {
 
 void Channel::await_answer() const {
   // One long wait would also count the time for which the whole job was suspended.
-  for (int waited = 0; waited < kSecondsOfPatience; ++waited) {
+  for (int waited = 0; waited < kTimeoutSeconds; ++waited) {
     if (is_readable(std::chrono::seconds(1))) return;
   }
   hang_up();

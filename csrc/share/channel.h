@@ -9,7 +9,7 @@
 
 #include "base/descriptor.h"
 #include "base/errors.h"
-#include "neighbours/uninherited.h"
+#include "base/uninherited.h"
 
 namespace torch_pool {
 

@@ -38,7 +38,7 @@ std::shared_ptr<Sender> Imports::sender_at(const Key& key) {
   }
   lock.unlock();
   forget_finished_senders();
-  auto sender = std::make_shared<Sender>(*key.first, host_, key.second);
+  auto sender = std::make_shared<Sender>(*key.first, runtime_, key.second);
   const std::scoped_lock relocked(mutex_);
   return senders_.emplace(key, std::move(sender))->second;
 }

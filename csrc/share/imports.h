@@ -14,8 +14,8 @@ namespace torch_pool {
 /// It must outlive the pointers that it returns, and the pools must outlive it.
 class Imports {
  public:
-  /// `host` must outlive this.
-  explicit Imports(const ShareHost& host) : host_(host) {}
+  /// `runtime` must outlive this.
+  explicit Imports(const ShareRuntime& runtime) : runtime_(runtime) {}
 
   /// Maps the pages or the segment that a handle names, for the device of `pool`. They stay valid
   /// until the last copy of the pointer goes. Throws `Error` if the sender is gone or has released
@@ -38,7 +38,7 @@ class Imports {
   [[nodiscard]] std::shared_ptr<void> open_segment(const Key& key);
   void close_segment(const Key& key, Address start);
 
-  const ShareHost& host_;
+  const ShareRuntime& runtime_;
   std::mutex mutex_;
   /// One that has hung up stays until its pages are gone, so a socket may have several.
   std::multimap<Key, std::shared_ptr<Sender>> senders_;

@@ -16,7 +16,7 @@ constexpr std::chrono::microseconds kTimeToAskAgain{200};
 
 void Keeper::keep(Exports& exports, std::span<const SharedPage> pages) {
   if (not_kept(pages).empty()) return;
-  host_.run_wait([&] {
+  runtime_.run_wait([&] {
     const std::scoped_lock lock(asking_);
     const std::vector<SharedPage> missing = not_kept(pages);
     for (std::span rest(missing); !rest.empty();) {
@@ -82,7 +82,7 @@ bool Keeper::send_released() {
 void Keeper::wait() {
   const std::uint64_t recalls = recalls_;
   if (waited_for_ >= recalls) return;
-  host_.run_wait([&] {
+  runtime_.run_wait([&] {
     try {
       for (;; std::this_thread::sleep_for(kTimeToAskAgain)) {
         const bool has_sent_all = send_released();
@@ -98,7 +98,7 @@ void Keeper::wait() {
 std::vector<SentShare> Keeper::done_with(std::span<const SentShare> shares) {
   constexpr std::size_t kSharesPerQuestion = (Channel::kMostWords - 1) / 3;
   std::vector<SentShare> done;
-  host_.run_wait([&] {
+  runtime_.run_wait([&] {
     try {
       while (!shares.empty()) {
         const auto some = shares.first(std::min(shares.size(), kSharesPerQuestion));

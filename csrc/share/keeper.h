@@ -4,9 +4,9 @@
 #include <mutex>
 #include <set>
 
-#include "features/exports.h"
+#include "pool/exports.h"
 #include "share/keeper_process.h"
-#include "share/share_host.h"
+#include "share/share_runtime.h"
 
 namespace torch_pool {
 
@@ -16,9 +16,9 @@ namespace torch_pool {
 /// `pidfd_getfd`, this needs no privilege that a container might lack.
 class Keeper final : public Receivers {
  public:
-  /// Starts the process, which is a wait. `host` must outlive this.
-  explicit Keeper(const ShareHost& host)
-      : host_(host), process_(start_keeper(host.keeper_command)) {}
+  /// Starts the process, which is a wait. `runtime` must outlive this.
+  explicit Keeper(const ShareRuntime& runtime)
+      : runtime_(runtime), process_(start_keeper(runtime.keeper_command)) {}
 
   [[nodiscard]] const std::string& socket() const { return process_.socket; }
   [[nodiscard]] bool has_exited() const { return process_.channel.has_hung_up(); }
@@ -38,7 +38,7 @@ class Keeper final : public Receivers {
   bool send_released();
   [[nodiscard]] Channel::Words ask(const Channel::Words& question);
 
-  const ShareHost& host_;
+  const ShareRuntime& runtime_;
   KeeperProcess process_;
   std::atomic<std::uint64_t> recalls_{0};
   std::atomic<std::uint64_t> waited_for_{0};

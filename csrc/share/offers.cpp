@@ -18,7 +18,7 @@ std::shared_ptr<Keeper> Offers::running_keeper() {
   std::shared_ptr<Keeper> known = copy_under(mutex_, keeper_);
   if (known && !known->has_exited()) return known;
   std::shared_ptr<Keeper> started;
-  host_.run_wait([&] { started = std::make_shared<Keeper>(host_); });
+  runtime_.run_wait([&] { started = std::make_shared<Keeper>(runtime_); });
   const std::scoped_lock lock(mutex_);
   if (keeper_ == known) keeper_ = std::move(started);  // Otherwise another thread was quicker.
   return keeper_;

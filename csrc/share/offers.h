@@ -11,8 +11,8 @@ namespace torch_pool {
 /// Makes shares available to other processes. Safe from any thread.
 class Offers {
  public:
-  /// `host` must outlive this and the pools.
-  explicit Offers(const ShareHost& host) : host_(host) {}
+  /// `runtime` must outlive this and the pools.
+  explicit Offers(const ShareRuntime& runtime) : runtime_(runtime) {}
   Offers(const Offers&) = delete;
   Offers& operator=(const Offers&) = delete;
   ~Offers();
@@ -24,7 +24,7 @@ class Offers {
   /// Starts one at the first call, and another if that was killed.
   [[nodiscard]] std::shared_ptr<Keeper> running_keeper();
 
-  const ShareHost& host_;
+  const ShareRuntime& runtime_;
   std::mutex mutex_;
   std::shared_ptr<Keeper> keeper_;
 };

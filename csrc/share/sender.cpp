@@ -21,8 +21,8 @@ Channel connect_to(const std::string& socket) {
 
 }  // namespace
 
-Sender::Sender(Pool& pool, const ShareHost& host, const std::string& socket)
-    : pool_(pool), host_(host), requests_(connect_to(socket)), notes_(connect_to(socket)) {
+Sender::Sender(Pool& pool, const ShareRuntime& runtime, const std::string& socket)
+    : pool_(pool), runtime_(runtime), requests_(connect_to(socket)), notes_(connect_to(socket)) {
   notes_.send(message(Say::hello, {static_cast<std::uint64_t>(getpid())}));
   thread_ = std::thread([this] { hear_recalls(); });
 }
@@ -46,7 +46,7 @@ Mirror::View Sender::open(const ShareHandle& handle) {
       lock.lock();
       is_mapped = mirror_.map_known(view, handle.pages).empty();
     });
-    if (!is_mapped) host_.run_wait([&] { fetch_and_map(view, handle.pages); });
+    if (!is_mapped) runtime_.run_wait([&] { fetch_and_map(view, handle.pages); });
   } catch (const Error&) {
     if (view.window != nullptr) close(view, handle.serial);
     throw;
@@ -55,7 +55,7 @@ Mirror::View Sender::open(const ShareHandle& handle) {
 }
 
 void Sender::run_note(const std::function<void()>& step) {
-  fetches_ == 0 && notes_.is_writable() ? step() : host_.run_wait(step);
+  fetches_ == 0 && notes_.is_writable() ? step() : runtime_.run_wait(step);
 }
 
 void Sender::fetch_and_map(const Mirror::View& view, std::span<const SharedPage> pages) {

@@ -7,7 +7,7 @@
 #include "share/channel.h"
 #include "share/handle.h"
 #include "share/mirror.h"
-#include "share/share_host.h"
+#include "share/share_runtime.h"
 
 namespace torch_pool {
 
@@ -16,7 +16,7 @@ namespace torch_pool {
 class Sender {
  public:
   /// Throws `Channel::HungUp` if nothing listens at `socket`.
-  Sender(Pool& pool, const ShareHost& host, const std::string& socket);
+  Sender(Pool& pool, const ShareRuntime& runtime, const std::string& socket);
   Sender(const Sender&) = delete;
   Sender& operator=(const Sender&) = delete;
   ~Sender() { stop(); }
@@ -43,7 +43,7 @@ class Sender {
   void hear_recalls();
 
   Pool& pool_;
-  const ShareHost& host_;
+  const ShareRuntime& runtime_;
   Channel requests_;
   Channel notes_;
   std::atomic<bool> has_hung_up_{false};

@@ -24,7 +24,7 @@ struct Extent {
 /// The memory of a simulated device. Not thread-safe.
 ///
 /// Pages are ranges of a sparse `memfd`, really mapped, so a wrong mapping corrupts real bytes and
-/// a stale address faults. Near `vm.max_map_count`, further mappings exist in the books alone;
+/// a stale address faults. Near `vm.max_map_count`, further mappings exist on paper alone;
 /// `load` and `store` reach those too. What the real driver refuses throws `DriverError`.
 class SimMemory {
  public:

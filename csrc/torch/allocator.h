@@ -92,7 +92,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 
   // Other devices and processes: allocator_sharing.cpp
   /// Call before any tensor is shared.
-  void set_share_host(ShareHost host) { share_host_ = std::move(host); }
+  void set_share_runtime(ShareRuntime host) { share_runtime_ = std::move(host); }
   void enablePeerAccess(Device device, Device owner) override;
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
                           cudaStream_t stream, bool peers) override;
@@ -134,9 +134,9 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   Libraries libraries_;
   Recorder recorder_;
   Uncached uncached_;
-  ShareHost share_host_;
-  Imports imports_{share_host_};
-  Offers offers_{share_host_};
+  ShareRuntime share_runtime_;
+  Imports imports_{share_runtime_};
+  Offers offers_{share_runtime_};
   caching::CUDAAllocator* stock_ = nullptr;  ///< In use or not. Null if another one was in place.
   std::mutex mutex_;                         ///< For the members below.
   std::vector<caching::OutOfMemoryObserver> observers_;

@@ -41,7 +41,7 @@ int Allocator::getPoolUseCount(Device device, c10::MempoolId_t id) {
 
 void Allocator::setUseOnOOM(Device device, c10::MempoolId_t id, bool use_on_oom) {
   if (in_forked_child()) return;
-  devices_.pool(device).private_pools().set_lends_on_oom(id, use_on_oom);
+  devices_.pool(device).private_pools().set_serves_on_oom(id, use_on_oom);
 }
 
 void Allocator::setNoSplit(Device device, c10::MempoolId_t id) {

@@ -3,8 +3,8 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include "arena/snapshot.h"
-#include "features/private_pools.h"
 #include "ledger/stats.h"
+#include "pool/private_pools.h"
 
 namespace torch_pool {
 

@@ -2,7 +2,7 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
-#include "torch/cuda_host.h"
+#include "torch/cuda_extras.h"
 
 namespace torch_pool {
 namespace {
@@ -33,11 +33,11 @@ void Devices::open() {
   const c10::DeviceIndex count = c10::cuda::device_count_ensure_non_zero();
   while (std::ssize(guards_) < count) {
     const int ordinal = static_cast<int>(guards_.size());
-    const auto device = open_cuda_device(ordinal, host_for(ordinal));
+    const auto device = open_cuda_device(ordinal, extras_for(ordinal));
     guards_.push_back(std::make_shared<Guard>(device, settings, surroundings_));
     pools_.push_back(&guards_.back()->pool());
     if (preparation_) preparation_(*pools_.back());
-    for (int turn = 0; turn < turns_; ++turn) guards_.back()->cooperation().enter_block({}, false);
+    for (int turn = 0; turn < turns_; ++turn) guards_.back()->cooperation().enter_scope({}, false);
   }
   count_.store(pools_.size(), std::memory_order_release);
 }
@@ -96,7 +96,7 @@ void Devices::enter_turn() {
   for (const std::shared_ptr<Guard>& guard : guards) {
     const Stream stream = stream_if_started(device_of(guard->pool()));
     try {
-      guard->cooperation().enter_block({stream}, !failure);
+      guard->cooperation().enter_scope({stream}, !failure);
     } catch (...) {
       failure = std::current_exception();
     }
@@ -108,7 +108,7 @@ void Devices::leave_turn() {
   const std::scoped_lock lock(mutex_);
   if (turns_ == 0) return;
   --turns_;
-  for (const std::shared_ptr<Guard>& guard : guards_) guard->cooperation().leave_block();
+  for (const std::shared_ptr<Guard>& guard : guards_) guard->cooperation().leave_scope();
 }
 
 }  // namespace torch_pool

@@ -62,7 +62,7 @@ class Devices {
   }
 
   /// Call before the devices are opened.
-  void set_host(Host host) { surroundings_.host = std::move(host); }
+  void set_runtime(Runtime runtime) { surroundings_.runtime = std::move(runtime); }
   /// From now on, a request that would fail first calls `release`. True means that it made room.
   void set_release_inherited(bool (*release)()) { release_inherited_ = release; }
   /// Those that were given to the whole process.

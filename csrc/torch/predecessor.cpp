@@ -70,7 +70,7 @@ Predecessor::Predecessor(caching::CUDAAllocator& stock, Devices& devices)
       devices_(devices),
       pools_(stock, devices),
       gaps_(devices.pools().size()),
-      books_(devices.pools().size()) {
+      combined_(devices.pools().size()) {
   // Some old tensors are freed without passing through torch_pool.
   stock_.attachAllocatorTraceTracker([this](const caching::TraceEntry& entry) {
     gaps_.at(static_cast<unsigned char>(entry.device_)).follow(entry);
@@ -84,15 +84,15 @@ void Predecessor::look() {
   has_changed_ = false;
   for (Pool* pool : devices_.pools()) {
     const Device device = device_of(*pool);
-    Books& books = books_.at(static_cast<unsigned char>(device));
-    books.both = add_up(device);
-    books.stock = stock_.getDeviceStats(device);
-    pool->set_inherited(held_in(books.stock));
+    Combined& combined = combined_.at(static_cast<unsigned char>(device));
+    combined.both = add_up(device);
+    combined.stock = stock_.getDeviceStats(device);
+    pool->set_inherited(held_in(combined.stock));
   }
 }
 
 DeviceStats Predecessor::add_up(Device device) {
-  const Books& books = books_.at(static_cast<unsigned char>(device));
+  const Combined& combined = combined_.at(static_cast<unsigned char>(device));
   Pool& pool = devices_.pool(device);
   const auto [peak, live] = pool.observation().take_recent_peak(Ledger::Reader::late_enable);
   DeviceStats sum = to_torch(pool.stats());
@@ -103,13 +103,14 @@ DeviceStats Predecessor::add_up(Device device) {
   }
   for (const auto tally : kTallies) {
     for (std::size_t type = 0; type < (sum.*tally).size(); ++type) {
-      add((sum.*tally).at(type), (books.stock.*tally).at(type), (books.both.*tally).at(type).peak);
+      add((sum.*tally).at(type), (combined.stock.*tally).at(type),
+          (combined.both.*tally).at(type).peak);
     }
   }
-  for (const auto counter : kCounters) sum.*counter += books.stock.*counter;
+  for (const auto counter : kCounters) sum.*counter += combined.stock.*counter;
 #if TP_TORCH_AT_LEAST(13)
-  sum.reserved_bytes_by_private_pools.insert(books.stock.reserved_bytes_by_private_pools.begin(),
-                                             books.stock.reserved_bytes_by_private_pools.end());
+  sum.reserved_bytes_by_private_pools.insert(combined.stock.reserved_bytes_by_private_pools.begin(),
+                                             combined.stock.reserved_bytes_by_private_pools.end());
 #endif
   return sum;
 }
@@ -118,13 +119,13 @@ DeviceStats Predecessor::stats(Device device) {
   std::ignore = devices_.pool(device);  // It checks the number.
   look();
   const std::scoped_lock lock(mutex_);
-  return books_.at(static_cast<unsigned char>(device)).both = add_up(device);
+  return combined_.at(static_cast<unsigned char>(device)).both = add_up(device);
 }
 
 void Predecessor::reset_peaks(Device device) {
   const std::scoped_lock lock(mutex_);
   stock_.resetPeakStats(device);
-  books_.at(static_cast<unsigned char>(device)) = {stock_.getDeviceStats(device), {}};
+  combined_.at(static_cast<unsigned char>(device)) = {stock_.getDeviceStats(device), {}};
 }
 
 bool Predecessor::empty_cache(c10::MempoolId_t id) {

@@ -44,7 +44,7 @@ class Predecessor {
   void add_to(caching::SnapshotInfo& info, c10::MempoolId_t id, bool include_traces);
 
  private:
-  struct Books {
+  struct Combined {
     DeviceStats stock;  ///< At the last look.
     DeviceStats both;   ///< Only its peaks matter.
   };
@@ -60,7 +60,7 @@ class Predecessor {
   std::vector<StockGaps> gaps_;  ///< Of each device.
   std::atomic<bool> has_changed_{true};
   std::mutex mutex_;
-  std::vector<Books> books_;
+  std::vector<Combined> combined_;
 };
 
 }  // namespace torch_pool

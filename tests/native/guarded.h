@@ -19,9 +19,9 @@ struct Guarded {
 
 template <typename Condition>
 bool soon(const Condition& holds) {
-  const Host host;
-  for (Patience patience(host, Seconds(60)); !holds();) {
-    if (!patience.wait()) return false;
+  const Runtime runtime;
+  for (Deadline deadline(runtime, Seconds(60)); !holds();) {
+    if (!deadline.wait()) return false;
   }
   return true;
 }

@@ -103,7 +103,7 @@ struct Rig {
     pool.check_invariants();
     EXPECT_EQ(held(), 0);
     EXPECT_EQ(device->used(), 0);
-    pool.release_stash_buffers();
+    pool.release_pause_memory();
     EXPECT_EQ(device->used_on_host(), 0);
     pool.configure([](Settings& settings) { settings = {}; });
     device->set_neighbour(0);

@@ -9,7 +9,7 @@ import time
 import pytest
 from jobs import JobError, soon
 
-from torch_pool._cli.cards import read_cards
+from torch_pool._cli.statuses import read_statuses
 
 LOOP = """
 rise(8)
@@ -21,8 +21,8 @@ result = "finished"
 """
 
 
-def card_of(job):
-    return next((card for card in read_cards() if card.pid == job.pid), None)
+def status_of(job):
+    return next((status for status in read_statuses() if status.pid == job.pid), None)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TORCH_POOL_TEST_SEEDS", "1"))))
@@ -73,21 +73,21 @@ def test_ctrl_c_ends_a_wait_and_the_place_in_line(tenant):
     waiter = tenant(oom_timeout="inf")
     tenant("rise(200)")
     waiter.start("torch_pool.DevicePtr.alloc('100MiB', device)")
-    soon(lambda: card_of(waiter).waited_for)
+    soon(lambda: status_of(waiter).waited_for)
     waiter.signal(signal.SIGINT)
     with pytest.raises(JobError, match="KeyboardInterrupt"):
         waiter.finish()
-    assert card_of(waiter).waited_for == 0
+    assert status_of(waiter).waited_for == 0
 
 
 def test_the_error_says_who_was_not_asked(tenant):
     leave = "torch_pool.guard(device).configure(cooperate=False)"
     loner = tenant(f"{leave}; step(200)")
     other = tenant()
-    soon(lambda: card_of(loner).held >= 200 << 20)
+    soon(lambda: status_of(loner).held >= 200 << 20)
     with pytest.raises(JobError, match=rf"Process {loner.pid} .* not asked, because it does not"):
         other.run("rise(200)")
-    soon(lambda: card_of(other).held)
+    soon(lambda: status_of(other).held)
     with pytest.raises(JobError, match=rf"Process {other.pid} .* not asked, because this job"):
         loner.run("rise(256)")
 
@@ -107,9 +107,9 @@ def test_a_forked_child_takes_no_part(tenant):
     parent = tenant()
     child = parent.run(code)
     try:
-        assert [card.pid for card in read_cards()] == [parent.pid]
+        assert [status.pid for status in read_statuses()] == [parent.pid]
         parent.signal(signal.SIGKILL)
-        soon(lambda: read_cards() == [])
+        soon(lambda: read_statuses() == [])
     finally:
         os.kill(child, signal.SIGKILL)
 
@@ -117,7 +117,7 @@ def test_a_forked_child_takes_no_part(tenant):
 def test_a_job_posts_its_card_again_if_the_folder_is_removed(tenant, shared_folder):
     job = tenant()
     shutil.rmtree(shared_folder, ignore_errors=True)
-    assert soon(lambda: card_of(job)).cooperates
+    assert soon(lambda: status_of(job)).cooperates
 
 
 def test_without_a_usable_folder_a_job_runs_alone_and_says_so_once(tenant, shared_folder):

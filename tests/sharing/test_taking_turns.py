@@ -7,11 +7,11 @@ from jobs import JobError, at_once, soon
 from support import PRETEND_GPU, ROOT, needs_cuda_build, python, run
 
 import torch_pool
-from torch_pool._cli.cards import read_cards
+from torch_pool._cli.statuses import read_statuses
 
 
 def is_waiting(job):
-    return any(card.pid == job.pid and card.waited_for > 0 for card in read_cards())
+    return any(status.pid == job.pid and status.waited_for > 0 for status in read_statuses())
 
 
 def test_jobs_that_peak_at_different_times_need_only_one_peak(tenant):

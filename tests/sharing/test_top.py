@@ -108,7 +108,7 @@ def test_trim_refuses_other_processes(tenant, capsys):
     assert "is not among" in errors
 
 
-def test_it_skips_and_removes_files_that_are_no_cards(shared_folder, listed):
+def test_it_skips_and_removes_files_that_are_no_statuses(shared_folder, listed):
     for size in (0, 400, 1 << 20):
         (shared_folder / f"gpu.{size}.card").write_bytes(b"tp-card1".ljust(size, b"\xff"))
     assert listed() == {}

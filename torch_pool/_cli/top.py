@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from torch_pool._cli import nvml
-from torch_pool._cli.cards import Card, read_cards
+from torch_pool._cli.statuses import JobStatus, read_statuses
 from torch_pool._cli.terminal import markdown_table
 from torch_pool._core.sizes import format_size
 
@@ -65,35 +65,35 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _survey() -> list[Report]:
-    cards = read_cards()
+    statuses = read_statuses()
     gpus = {gpu.uuid: gpu for gpu in nvml.whole_gpus()}
-    for card in cards:
-        if card.gpu not in gpus:
-            unknown = nvml.Gpu(card.gpu, None, None, card.capacity, None)
-            gpus[card.gpu] = nvml.mig_slice(card.gpu) or unknown
+    for status in statuses:
+        if status.gpu not in gpus:
+            unknown = nvml.Gpu(status.gpu, None, None, status.capacity, None)
+            gpus[status.gpu] = nvml.mig_slice(status.gpu) or unknown
     reports = []
     for uuid, gpu in gpus.items():
-        jobs = [_process(card) for card in cards if card.gpu == uuid]
+        jobs = [_process(status) for status in statuses if status.gpu == uuid]
         held = sum(job.held_bytes for job in jobs)
         other = None if gpu.used is None else max(0, gpu.used - held)
         reports.append(Report(uuid, gpu.index, gpu.name, gpu.capacity, other, jobs))
     return reports
 
 
-def _process(card: Card) -> Process:
-    state = card.phase if card.cooperates else "independent"
+def _process(status: JobStatus) -> Process:
+    state = status.phase if status.cooperates else "independent"
     return Process(
-        pid=card.pid,
-        command=card.command,
-        state=state if card.answers else "stopped",
-        cooperates=card.cooperates,
-        priority=card.priority,
-        held_bytes=card.held,
-        live_bytes=card.live,
-        idle_bytes=card.idle,
-        reserved_bytes=card.reserved,
-        host_bytes=card.on_host,
-        waiting_bytes=card.waited_for,
+        pid=status.pid,
+        command=status.command,
+        state=state if status.answers else "stopped",
+        cooperates=status.cooperates,
+        priority=status.priority,
+        held_bytes=status.held,
+        live_bytes=status.live,
+        idle_bytes=status.idle,
+        reserved_bytes=status.reserved,
+        host_bytes=status.on_host,
+        waiting_bytes=status.waited_for,
     )
 
 

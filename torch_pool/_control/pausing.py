@@ -65,7 +65,7 @@ def resume(
     tag, target = _checked(tag), _target(device)
     taken = target.core.resume(tag, parse_duration(timeout), target.current_stream())
     if free_host_memory:
-        target.core.release_stash_buffers()
+        target.core.release_pause_memory()
     return taken
 
 

@@ -9,7 +9,7 @@ from gpu_support import gibibytes
 from jobs import JobError, at_once, jobs, soon
 from support import GIB, MIB, run
 
-from torch_pool._cli.cards import read_cards
+from torch_pool._cli.statuses import read_statuses
 
 pytestmark = pytest.mark.whole_card
 
@@ -71,8 +71,8 @@ def all_but(size):
     return gibibytes((torch.cuda.mem_get_info()[0] - size) // (2 * MIB) * 2 / 1024)
 
 
-def card_of(job):
-    return next(card for card in read_cards() if card.pid == job.pid)
+def status_of(job):
+    return next(status for status in read_statuses() if status.pid == job.pid)
 
 
 def test_training_jobs_that_peak_at_once_get_the_same_losses_as_alone(start):
@@ -94,7 +94,7 @@ def test_a_job_that_is_moved_in_its_backward_pass_gets_the_right_gradients(start
     weights[:1000].sum().backward()
     result = weights.grad.sum().item(), weights.min().item()
     """)
-    soon(lambda: card_of(second).waited_for > 2 * GIB and card_of(second).live >= 2 * GIB)
+    soon(lambda: status_of(second).waited_for > 2 * GIB and status_of(second).live >= 2 * GIB)
     assert first.run("result = filled(2.5, 9).min().item(), kept.min().item()") == (9, 7)
     first.run("del kept")
     assert second.finish() == (1000, 1)
@@ -140,9 +140,9 @@ def test_top_and_trim_and_a_neighbour_that_is_killed(start):
     ballast = all_but(6 * GIB)
     holder.run("kept = filled(4); filled(0.5)")
     run(sys.executable, "-m", "torch_pool", "trim", holder.pid)
-    assert card_of(holder).idle < 128 * MIB
+    assert status_of(holder).idle < 128 * MIB
     waiter.start("result = filled(4).min().item()")
-    soon(lambda: card_of(waiter).waited_for > 3 * GIB)
+    soon(lambda: status_of(waiter).waited_for > 3 * GIB)
     gpus = json.loads(run(sys.executable, "-m", "torch_pool", "top", "--json").stdout)["gpus"]
     holder.kill()
     assert waiter.finish() == 7

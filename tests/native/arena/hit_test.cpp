@@ -45,45 +45,60 @@ TEST(a_hit_and_its_free_never_call_malloc) {
 TEST(a_transaction_commits_without_calling_malloc) {
   const auto device = std::make_shared<SimDriver>(device_of(kGiB));
   ActivityLog activity;
-  Ledger ledger;
   StreamOrder order(device, activity);
-  PageStore pages(*device, ledger.stats(), activity);
-  Arena arena(ledger, order, pages.table);
-  Area& area = *arena.find_area({8 * kMiB});
+  PageStore pages(*device, activity);
+  SharedArena arena(device->traits(), order, pages.grants);
+  Area& area = *arena.lock()->find_area({8 * kMiB});
   area.add_hole({device->reserve_addresses(kGiB).value_or(Address{}), kGiB});
   std::vector<Block*> donors;
   // The first plan creates its pages, and the second moves those and creates more.
   for (const Bytes size : {8 * kMiB, 16 * kMiB}) {
     Block* hole = area.holes().back();
     const PlanLimits limits{2 * kMiB, 2 * kMiB, kUnlimited, 0, kGiB};
+    ArenaLock lock = arena.lock();
     const BackingPlan plan =
-        plan_backing({hole, size}, size, limits, donors, pages.table).value_or(BackingPlan{});
-    Transaction transaction(arena, pages, plan);
+        plan_backing({hole, size}, size, limits, donors, lock->table()).value_or(BackingPlan{});
+    Transaction transaction(lock, arena, pages, plan);
+    lock.unlock();
     EXPECT(transaction.place({}) && plan.created == 8 * kMiB);
+    lock.lock();
     const std::size_t before = allocations;
-    transaction.commit(&area, nullptr);
+    transaction.commit(lock, nullptr);
     const std::size_t after = allocations;
     EXPECT_EQ(after, before);
     donors = {&area.fuse(*hole, plan.end, kMain, 0)};
+    lock.unlock();
   }
+}
+
+TEST(the_arena_cannot_be_reached_while_its_lock_is_given_up) {
+  const auto device = std::make_shared<SimDriver>(device_of(kGiB));
+  ActivityLog activity;
+  StreamOrder order(device, activity);
+  const Grants grants;
+  SharedArena arena(device->traits(), order, grants);
+  UnderLock<int> guarded(7);
+  ArenaLock lock = arena.lock();
+  EXPECT_EQ(guarded(lock), 7);
+  lock.unlock();
+  EXPECT_THROWS(std::exception, lock->is_paging(), "lock is not held");
+  EXPECT_THROWS(std::exception, guarded(lock), "lock is not held");
 }
 
 TEST(an_arena_alone_hands_out_and_takes_back_blocks) {
   const auto device = std::make_shared<SimDriver>(device_of(kGiB));
   ActivityLog activity;
-  Ledger ledger;
   StreamOrder order(device, activity);
-  const PageTable table;
-  Arena arena(ledger, order, table);
+  const Grants grants;
+  Arena arena(device->traits(), order, grants);
   const Request request{1000};
   Area& area = *arena.find_area(request);
-  Block& segment = area.add_segment({Address{kGiB}, 2 * kMiB}, kMain);
-  arena.add_held(area, 2 * kMiB);
+  Block& segment = arena.add_segment(area, {Address{kGiB}, 2 * kMiB}, {kMain});
   const Receipt receipt = arena.take(segment, block_size(request.size), request);
   EXPECT(receipt.live == 1024 && receipt.held == 2 * kMiB);
   arena.note_use(*arena.live_block_around(receipt.block.start + 5), {device.get(), kSide});
   Block& pending = arena.retire(*arena.extract(receipt.block.start), nullptr);
-  EXPECT(!pending.is_free() && ledger.live() == 0 && area.footprint.used == 1024);
+  EXPECT(!pending.is_free() && arena.ledger().live() == 0 && area.footprint.used == 1024);
   arena.finish_pending(pending);
   EXPECT_EQ(area.best_fit(1, kMain)->size, 2 * kMiB);
 }

@@ -9,17 +9,18 @@ struct Store {
   SimDriver device{device_of(kGiB)};
   Stats stats;
   ActivityLog activity;
-  PageStore pages{device, stats, activity};
+  PageStore pages{device, activity};
+  Budget budget{device.traits(), stats, pages.grants};
 };
 
 TEST(a_grant_counts_against_the_budget_until_it_is_dropped) {
   Store store;
-  Budget& budget = store.pages.budget;
+  Budget& budget = store.budget;
   budget.apply({.budget = Quantity{100 * kMiB}, .headroom = Quantity{10 * kMiB}});
   store.stats.held_bytes.add(SizeClass::large, 40 * kMiB);
   {
-    const Grant coming = budget.coming(20 * kMiB);
-    const Grant leaving = budget.leaving(8 * kMiB);
+    const Grant coming = store.pages.grants.coming(20 * kMiB);
+    const Grant leaving = store.pages.grants.leaving(8 * kMiB);
     EXPECT_EQ(budget.room_under_limit(), 32 * kMiB);
     EXPECT(budget.room_at_limit(50 * kMiB) == 30 * kMiB &&
            budget.usual_room(50 * kMiB) == 20 * kMiB);
@@ -30,12 +31,12 @@ TEST(a_grant_counts_against_the_budget_until_it_is_dropped) {
 
 TEST(a_paused_space_takes_no_more_of_the_floor_than_is_reserved) {
   Store store;
-  Budget& budget = store.pages.budget;
+  Budget& budget = store.budget;
   budget.reserve(10 * kMiB);
-  budget.lend(&store, 12 * kMiB);
-  EXPECT(budget.floor() == 0 && budget.lent_to(&store) == 10 * kMiB);
+  budget.pause_floor(&store, 12 * kMiB);
+  EXPECT(budget.floor() == 0 && budget.floor_of_paused(&store) == 10 * kMiB);
   budget.unreserve(4 * kMiB);
-  budget.take_back(&store);
+  budget.resume_floor(&store);
   EXPECT_EQ(budget.floor(), 6 * kMiB);
 }
 
@@ -80,10 +81,10 @@ TEST(a_page_that_the_driver_does_not_take_back_counts_until_it_does) {
     if (call == "release_page") throw DriverError("injected");
   });
   pages.supply.release(std::move(batch));
-  EXPECT(pages.budget.leaving_bytes() == 2 * kMiB && store.device.ignored_errors() == 1);
+  EXPECT(pages.grants.device.leaving == 2 * kMiB && store.device.ignored_errors() == 1);
   store.device.set_saboteur({});
   pages.supply.release();
-  EXPECT_EQ(pages.budget.leaving_bytes() + pages.mapper.mapped_bytes() + store.device.used(), 0);
+  EXPECT_EQ(pages.grants.device.leaving + pages.mapper.mapped_bytes() + store.device.used(), 0);
 }
 
 TEST(threads_learn_of_each_others_tickets_but_not_of_their_own) {

@@ -51,14 +51,14 @@ void use_every_feature(Rig& rig) {
   const Range paused = rig.stamp(4 * kMiB, 1, region);
   rig.pool.pause(region, Contents::keep);
   rig.pool.resume(region);
-  rig.pool.release_stash_buffers();
+  rig.pool.release_pause_memory();
   rig.device->set_saboteur([](std::string_view call) {
     if (call == "create_host_page") throw DriverError("so that the pause pins memory instead");
   });
   rig.pool.pause(region, Contents::keep);
   rig.device->set_saboteur({});
   rig.pool.resume(region);
-  rig.pool.release_stash_buffers();
+  rig.pool.release_pause_memory();
   Capture capture(rig, {1, 0});
   rig.free(rig.allocate(4 * kMiB, kSide));
   EXPECT(capture.end());

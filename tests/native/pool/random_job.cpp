@@ -112,8 +112,8 @@ void RandomJob::swap_pages() {
   const Bytes size = below(device_.traits().capacity / 2);
   const std::array<std::function<void()>, 5> ways{
       [&] { pool_.unspill(); }, [&] { pool_.promote_all(); }, [&] { pool_.demote_any(size); },
-      [&] { pool_.residence().demote(cold, size, {}); },
-      [&] { pool_.residence().arrange(cold, size, {}); }};
+      [&] { pool_.demotion().demote(cold, size, {}); },
+      [&] { pool_.demotion().arrange(cold, size, {}); }};
   call_pool(ways.at(below(ways.size())));
 }
 
@@ -138,7 +138,7 @@ void RandomJob::resume_region() {
     is_paused_ = false;
     std::ranges::move(std::exchange(paused_, {}), std::back_inserter(tensors_));
   });
-  if (!is_paused_ && below(2) == 0) pool_.release_stash_buffers();
+  if (!is_paused_ && below(2) == 0) pool_.release_pause_memory();
 }
 
 void RandomJob::pause_everything() {

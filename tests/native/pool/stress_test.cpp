@@ -72,7 +72,7 @@ void give_everything_back(Pool& pool) {
   std::ignore = message_of<PauseError>([&] { return pool.resume(nullptr); });
   pool.observation().exchange_journal(nullptr);
   pool.trim({});
-  pool.release_stash_buffers();
+  pool.release_pause_memory();
   pool.check_invariants();
 }
 

@@ -55,14 +55,15 @@ struct Pair {
   }
 
   std::atomic<int> waits{0};
-  ShareHost host{{"python3", "-S", keeper_script()}, [this](const std::function<void()>& step) {
-                   ++waits;
-                   step();
-                 }};
+  ShareRuntime runtime{{"python3", "-S", keeper_script()},
+                       [this](const std::function<void()>& step) {
+                         ++waits;
+                         step();
+                       }};
   Rig sender{kGiB, {.page_size = 2 * kMiB}};
   Rig receiver{kGiB};
-  Imports imports{host};
-  std::unique_ptr<Offers> offers = std::make_unique<Offers>(host);
+  Imports imports{runtime};
+  std::unique_ptr<Offers> offers = std::make_unique<Offers>(runtime);
 };
 
 TEST(a_receiver_maps_only_the_pages_of_the_block) {
@@ -291,7 +292,7 @@ TEST(a_tensor_can_be_shared_while_another_thread_demotes_others) {
     sent = std::async(std::launch::async, [&] { return pair.send(warm); });
     sent.wait_for(std::chrono::milliseconds(100));
   });
-  EXPECT_EQ(pair.sender.pool.residence().demote(cold, kUnlimited, {}), 4 * kMiB);
+  EXPECT_EQ(pair.sender.pool.demotion().demote(cold, kUnlimited, {}), 4 * kMiB);
   EXPECT_EQ(pair.first_byte(sent.get()), 1);
   pair.sender.device->set_onlooker({});
 }
@@ -299,9 +300,9 @@ TEST(a_tensor_can_be_shared_while_another_thread_demotes_others) {
 TEST(a_keeper_that_does_not_start_gives_an_error) {
   Pair pair;
   const Range block = pair.sender.use(kMiB);
-  const std::vector<std::string> command = std::exchange(pair.host.keeper_command, {"false"});
+  const std::vector<std::string> command = std::exchange(pair.runtime.keeper_command, {"false"});
   EXPECT_THROWS(Error, pair.send(block), "false did not start");
-  pair.host.keeper_command = command;
+  pair.runtime.keeper_command = command;
   EXPECT_EQ(pair.first_byte(pair.send_stamped(block, 3)), 3);
 }
 

@@ -1,0 +1,66 @@
+#pragma once
+
+#include "cooperation/waiter.h"
+
+namespace torch_pool {
+
+/// A job's dealings with the other jobs of its user on one GPU. Safe from any thread.
+///
+/// Every job posts a status, for `torch-pool top` and for the neighbours' error messages. With
+/// `cooperate` it also releases memory for them, and takes turns. It does nothing in a forked
+/// child.
+class Cooperation {
+ public:
+  Cooperation(Pool& pool, Scopes& scopes, const Runtime& runtime)
+      : pool_(pool), runtime_(runtime), state_(pool, scopes, runtime.now) {}
+  Cooperation(const Cooperation&) = delete;
+  Cooperation& operator=(const Cooperation&) = delete;
+  ~Cooperation() { shut_down(); }
+
+  /// Call after the pool's settings have changed.
+  void follow_settings();
+  /// Ends the background work, for good.
+  void shut_down();
+
+  // The pool's hooks of the same names. The job posts its status at the first call.
+  void await_turn(const Need& need);
+  [[nodiscard]] Help ask_neighbours(const Need& need);
+  [[nodiscard]] std::vector<Neighbour> list_neighbours();
+
+  /// Opens a `turn()` scope, **even if it throws**, as for Ctrl-C. With `waits` it first waits for
+  /// room, and brings back what went to the host.
+  void enter_scope(const Caller& caller, bool waits = true);
+  void leave_scope();
+
+ private:
+  /// Lets one thread at a time get in line.
+  class LineLock;
+
+  void join();
+  void register_in_folder();
+  [[nodiscard]] std::optional<Seconds> listen();
+  bool read_statuses(const StatusFolder& folder);
+  [[nodiscard]] bool is_active() const;
+  [[nodiscard]] Waiter::Parts parts() { return {pool_, state_, releaser_, runtime_}; }
+
+  Pool& pool_;
+  const Runtime& runtime_;
+  const pid_t process_ = getpid();
+  JobState state_;
+  Releaser releaser_{pool_, state_, runtime_};
+
+  std::mutex mutex_;  ///< For joining and leaving, and `has_ended_`.
+  bool has_ended_ = false;
+  std::atomic<bool> is_used_{false};
+  std::atomic<bool> cooperates_{false};
+  std::atomic<bool> has_neighbours_{false};  ///< Or memory to bring back.
+  std::atomic<bool> is_stopping_{false};
+  std::atomic<bool> is_asked_{false};
+
+  std::mutex line_;  ///< Held by the thread that is in line.
+  Waiter::PastWaits past_;
+
+  Ticker listener_{[this] { return listen(); }};
+};
+
+}  // namespace torch_pool

@@ -1,0 +1,149 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "cooperation/rules.h"
+#include "cooperation/usage_history.h"
+#include "pool/scopes.h"
+#include "pool/totals.h"
+
+namespace torch_pool {
+
+/// What a thread gets in line for.
+struct WaitReason {
+  Bytes size = 0;
+  bool is_new_memory = false;  ///< The pool's own idle memory cannot serve it.
+  bool opens_scope = false;    ///< It is about to enter `torch_pool.turn()`.
+  bool is_capturing = false;
+};
+
+/// How bad a wait has become. `Flag` explains the two.
+struct Lateness {
+  bool is_overdue = false;
+  bool is_stalled = false;
+};
+
+/// Where this job stands among its neighbours on one GPU, and the status that says so. It never
+/// waits for them, and makes no call that waits for the device. Safe from any thread.
+class JobState {
+ public:
+  JobState(Pool& pool, Scopes& scopes, TimeSource clock)
+      : pool_(pool), scopes_(scopes), clock_(std::move(clock)) {}
+
+  [[nodiscard]] Totals totals() const;
+  /// Null until there is one.
+  [[nodiscard]] std::shared_ptr<StatusFolder> folder();
+  void set_folder(std::shared_ptr<StatusFolder> folder);
+  void set_terms(bool cooperates, std::int32_t priority);
+  void set_team(std::uint64_t team);
+
+  /// Brings the status up to date, and posts it. A job that has gone quiet loses its turn here.
+  JobStatus refresh();
+  /// The same, after learning what the neighbours ask of a job with its status.
+  JobStatus learn(const std::function<Demands(const JobStatus&)>& demands_on);
+  /// Posts a last status, which offers nothing.
+  void post_last_status();
+  /// Whether every request should come to `may_pass`, and not only the misses.
+  [[nodiscard]] bool wants_every_request();
+  /// False if the request must get in line. It ends the turn if that is wanted, and it is time.
+  [[nodiscard]] bool may_pass(Bytes size, bool is_capturing);
+
+  // Waiting. Only one thread at a time may be in line.
+
+  void get_in_line(const WaitReason& reason);
+  void post_verdict(const Verdict& verdict, Lateness lateness);
+  /// For the rest of this turn, it claims one request at a time.
+  void go_stepwise();
+  /// For the rest of this wait, it offers no live memory.
+  void refuse_eviction();
+  /// Starts the turn. False if the job has come to lack more than the `room` that was found for it.
+  [[nodiscard]] bool admit(Bytes room);
+  void leave_line();
+
+  // `torch_pool.turn()`
+
+  void enter_scope();
+  /// Between two scopes, live memory may be leaving in the background. It then returns false.
+  [[nodiscard]] bool enter_scope_unless_between_scopes();
+  void leave_scope();
+  [[nodiscard]] bool is_in_scope();
+  /// Whether the program has promised not to touch its memory just now.
+  [[nodiscard]] bool is_parked();
+
+  // Releasing memory for the neighbours
+
+  void begin_releasing();
+  void end_releasing();
+  void note_released(Instant began);
+  void note_trimmed(Instant began, Bytes size);
+  void note_evicted(Bytes moved, Bytes wanted);
+  /// The live bytes that went to the host for a neighbour, and that the job now wants back.
+  [[nodiscard]] Bytes to_bring_back();
+
+ private:
+  using Lock = std::scoped_lock<std::mutex>;
+
+  /// Runs `change` between reading the pool's totals and posting the status.
+  template <typename Change>
+  JobStatus update(const Change& change);
+  void read_totals();
+  void note_activity(bool rises);
+  void follow_activity();
+  void count_scope();
+  void begin_turn();
+  void start_running();
+  void end_turn();
+  void fill_in_status();
+  [[nodiscard]] bool claims_peak() const;
+  [[nodiscard]] Bytes claim() const;
+  [[nodiscard]] Bytes kept_between_steps() const;
+  [[nodiscard]] Bytes wanted_back() const;
+  [[nodiscard]] Bytes allowed_at_rest() const;
+  [[nodiscard]] std::chrono::duration<double> slice() const;
+  [[nodiscard]] bool has_had_its_slice() const { return now_ - phase_began_ >= slice(); }
+  [[nodiscard]] bool should_yield() const;
+  [[nodiscard]] Duration quiet_that_ends_turn() const;
+  [[nodiscard]] bool should_bring_back() const { return wanted_back() > 0 && now_ >= next_try_; }
+  [[nodiscard]] bool parked() const {
+    return has_used_scopes_ && open_scopes_ == 0 && !allocates_outside_scopes_;
+  }
+
+  Pool& pool_;
+  Scopes& scopes_;
+  TimeSource clock_;
+  std::mutex mutex_;  ///< For all below. It is taken before the pool's lock.
+  std::shared_ptr<StatusFolder> folder_;
+  JobStatus status_ = status_of_this_process();
+  Demands demands_;
+  Instant asked_since_{};  ///< Since when a neighbour has been waiting.
+  UsageHistory usage_;
+
+  Instant now_{};
+  Totals totals_;
+  std::optional<Scopes::Id> peak_since_turn_;  ///< Follows the peak since the last turn ended.
+  bool is_rising_ = false;                     ///< The latest change of the bytes live was upwards.
+
+  Instant phase_began_{};
+  Bytes live_at_rest_ = 0;
+  Bytes granted_ = 0;         ///< The bytes live that this turn has room for.
+  Bytes wanted_ = 0;          ///< The bytes live after the latest request that got in line.
+  Duration longest_pause_{};  ///< After a fall, since the last turn ended.
+  Duration usual_pause_{};    ///< Between two steps of its loop. Zero if it does not loop.
+  bool has_yielded_ = false;
+  std::optional<WaitReason> reason_;  ///< While it is in line.
+  bool may_move_in_line_ = false;
+
+  int open_scopes_ = 0;  ///< The `turn()` scopes that are open.
+  bool has_used_scopes_ = false;
+  bool allocates_outside_scopes_ = false;  ///< It has lately allocated outside them.
+
+  std::optional<Instant> releasing_since_;
+  Instant releasing_ended_{};
+  Bytes stranded_ = 0;  ///< Idle, but it did not go when the job last released memory.
+  Bytes evicted_ = 0;
+  bool has_nothing_to_move_ = false;
+  Instant next_try_{};  ///< To bring evicted memory back.
+};
+
+}  // namespace torch_pool

@@ -1,0 +1,102 @@
+#include "host/demotion.h"
+
+namespace torch_pool {
+
+Bytes Demotion::demote(std::span<const Address> cold, Bytes size, const Caller& caller) {
+  return in_session(caller, Taking::all, [&](const Session& session) {
+    return demote_pages(session, coldest(session, cold, size, false), true);
+  });
+}
+
+Bytes Demotion::arrange(std::span<const Address> cold, Bytes size, const Caller& caller) {
+  Promotion promotion{.may_borrow_headroom = false};
+  const Bytes demoted = in_session(caller, Taking::all, [&](const Session& session) {
+    const Bytes moved = demote_pages(session, coldest(session, cold, size, true), true);
+    // The host pages have other sizes than the device pages had, so they are looked up again.
+    for (const UsedPage& page : coldest(session, cold, size, true)) {
+      promotion.staying.insert(page.home.range.start);
+    }
+    return moved;
+  });
+  promotion.most = surplus(host_bytes(), size);
+  return demoted + (promotion.most > 0 ? promote(promotion, caller) : 0);
+}
+
+Bytes Demotion::demote_any(Bytes size, bool is_limited, const Caller& caller) {
+  return in_session(caller, Taking::all, [&](const Session& session) {
+    std::vector<Address> all;
+    ArenaLock lock = arena_.lock();
+    lock->live().for_each([&](Address start, const Block& /*any*/) { all.push_back(start); });
+    const Bytes most = std::min(size, surplus(lock->reservable_bytes(), lock->budget().floor()));
+    lock.unlock();
+    std::ranges::sort(all);
+    return demote_pages(session, coldest(session, all, most, false), is_limited);
+  });
+}
+
+Bytes Demotion::promote_all(const Caller& caller) {
+  return host_bytes() > 0 && collect_idle(caller) ? promote({}, caller) : 0;
+}
+
+Bytes Demotion::unspill(const Caller& caller) {
+  if (host_bytes() == 0) return 0;
+  swap_.wait_for_device_to("unspill", caller.stream);
+  if (!arena_.lock_unchanging()->spaces().spill().is_present()) {
+    throw PauseError("cannot unspill while the pool is paused");
+  }
+  const Bytes moved = promote_all(caller);
+  release_spare_host_pages(caller);
+  return moved;
+}
+
+bool Demotion::release_spare_host_pages(const Caller& caller) {
+  const bool has_any =
+      cache_.spare_bytes(HostUse::offloading) > 0 || arena_.lock()->demoted().has_idle();
+  // Another thread may put a page back while a copy still uses it, so those are waited for too.
+  return has_any && collect_idle(caller) &&
+         cache_.release(HostUse::offloading, [&] { return reclaimer_.drain(); });
+}
+
+Bytes Demotion::on_host(Address start) {
+  const ArenaLock lock = arena_.lock();
+  const Block* block = lock->live().find(start);
+  if (block == nullptr || !may_be_on_host(*block) || area_of(*block).is_absent()) return 0;
+  Bytes size = 0;
+  for (Address at = start; at < block->end();) {
+    const auto [home, place] = lock->table().home_at(at);
+    size += place == Place::host ? home.within(block->range()).size : 0;
+    at = home.end();
+  }
+  return size;
+}
+
+Bytes Demotion::in_session(const Caller& caller, Taking taking,
+                           const std::function<Bytes(const Session&)>& work) {
+  if (!collect_idle(caller)) return 0;
+  const Session session(swap_, [&](const ArenaLock& lock) {
+    std::vector<Space*> spaces;
+    if (!lock->is_paging() || !lock->spaces().main().is_present()) return spaces;
+    for (Space& space : lock->spaces().all()) {
+      const bool is_wanted =
+          taking == Taking::all || space.role == Role::spill || lock->demoted().has_any_in(space);
+      if (is_wanted && space.is_eager() && space.is_present()) spaces.push_back(&space);
+    }
+    return spaces;
+  });
+  // Other threads may have queued work until the spaces were taken from them.
+  return !session.spaces().empty() && reclaimer_.drain() ? work(session) : 0;
+}
+
+bool Demotion::collect_idle(const Caller& caller) {
+  if (!swap_.wait_for_device(caller.stream)) return false;
+  ArenaLock lock = arena_.lock();
+  for (const DemotedPages::Entry& idle : lock->demoted().take_idle(order_.timeline.passed())) {
+    lock->log(Action::unmap, idle.home, *idle.area, {});
+    cache_.put(lock->remove_pages(*idle.area, idle.home));
+  }
+  lock.unlock();
+  reclaimer_.release_idle_host_pages(caller);
+  return true;
+}
+
+}  // namespace torch_pool

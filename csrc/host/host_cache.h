@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "pages/page_store.h"
+
+namespace torch_pool {
+
+/// What a host page was last taken for. That says how it is counted, and when it is given back.
+enum class HostUse : std::uint8_t {
+  offloading,  ///< It counts against the `spill` or `offload` setting.
+  pausing,     ///< No limit of the pool counts it.
+};
+
+/// A host page that has no home in the page table. It is counted for as long as this lives.
+struct HostPage {
+  std::unique_ptr<Page> page;
+  HostUse use = HostUse::offloading;
+  Grant grant{};
+};
+using HostPages = std::vector<HostPage>;
+
+/// Keeps spare host pages between uses, because making one takes ten times as long as filling it.
+/// Safe from any thread. `put` makes no driver call, and the rest must run without the pool's lock.
+///
+/// Each page that it hands out has a *window*: addresses of its own, for copies to and from it.
+class HostCache {
+ public:
+  static constexpr Bytes kUsualPage = 32 * kMiB;
+
+  explicit HostCache(PageStore& pages) : pages_(pages) {}
+  HostCache(const HostCache&) = delete;
+  HostCache& operator=(const HostCache&) = delete;
+
+  /// Pages that add up to `size`, or none. At most `room` bytes of them are new, or were spares of
+  /// the other use. New ones have up to `largest` bytes each.
+  [[nodiscard]] HostPages take(HostUse use, Bytes size, Bytes room, Bytes largest = kUsualPage);
+  /// The largest spare. Its page is null if there is none.
+  [[nodiscard]] HostPage take_any(HostUse use);
+  void put(HostPage page);
+  void put(HostPages pages);
+  /// For pages that offloading had in the page table.
+  void put(Pages pages);
+  /// Gives the spares of one use back to the host, if `wait` says that no queued work uses them.
+  /// False if it gave back none.
+  bool release(HostUse use, const std::function<bool()>& wait = [] { return true; });
+
+  [[nodiscard]] Bytes spare_bytes(HostUse use) const { return spare_bytes_.at(index_of(use)); }
+  /// Spare or not.
+  [[nodiscard]] Bytes bytes_for_pausing() const { return for_pausing_; }
+
+ private:
+  static std::size_t index_of(HostUse use) { return static_cast<std::size_t>(use); }
+  [[nodiscard]] HostPage counted(std::unique_ptr<Page> page, HostUse use);
+  /// The largest that is no larger than `size`. Its page is null if there is none.
+  [[nodiscard]] HostPage take_spare(HostUse use, Bytes size);
+
+  PageStore& pages_;
+  std::atomic<Bytes> for_pausing_{0};
+  std::array<std::atomic<Bytes>, 2> spare_bytes_{};
+  SpinLock mutex_;
+  std::multimap<std::pair<HostUse, Bytes>, HostPage> spare_;
+};
+
+}  // namespace torch_pool
