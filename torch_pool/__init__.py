@@ -36,7 +36,7 @@ from torch_pool._pytorch.enable import enable_from_environment as _enable_from_e
 from torch_pool._pytorch.plain_memory import plain_memory
 from torch_pool._tracing.recording import mark_step
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Allocation",
     "BudgetExceeded",
