@@ -8,11 +8,12 @@ built = functools.cache(build_native)
 
 
 def pytest_generate_tests(metafunc):
-    cases = [("plain", name) for name in native_cases()]
     if metafunc.config.getoption("--sanitize"):
         threaded = [name for name in native_cases() if name.startswith("threads_")]
-        cases += [("address", name) for name in native_cases()]
+        cases = [("address", name) for name in native_cases()]
         cases += [("thread", name) for name in threaded + native_cases("sharing_test.cpp")]
+    else:
+        cases = [("plain", name) for name in native_cases()]
     metafunc.parametrize(("variant", "name"), cases)
 
 

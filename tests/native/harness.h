@@ -10,7 +10,21 @@
 #include <string>
 #include <thread>
 
+#ifdef __SANITIZE_ADDRESS__
+extern "C" std::size_t __sanitizer_get_current_allocated_bytes();
+#endif
+
 namespace torch_pool::testing {
+
+#ifdef __SANITIZE_ADDRESS__
+/// AddressSanitizer has a heap of its own, which the C library's function of this name cannot see.
+inline auto mallinfo2() {
+  struct Heap {
+    std::size_t uordblks;
+  };
+  return Heap{__sanitizer_get_current_allocated_bytes()};
+}
+#endif
 
 /// It derives from nothing, so that no handler in the code under test can swallow it.
 struct Failure {
