@@ -1,6 +1,7 @@
 """Run ruff, mypy, clang-format and clang-tidy. It needs a CUDA build of PyTorch, but no GPU."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -14,6 +15,11 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from torch_pool._loader.compiler import find_cuda_headers, join_layers, script_folders  # noqa: E402
+
+# Using-declarations, aliases of namespaces and C's headers.
+CHECKED_ONLY_IN_A_MAIN_FILE = re.compile(
+    r"using [\w:]+;|namespace \w+ =|<(assert|errno|limits|math|signal|std\w+|string|time)\.h>"
+)
 
 
 def passes(*command: object) -> bool:
@@ -41,6 +47,31 @@ def tidy(file: Path) -> bool:
     return passes("clang-tidy", file, *options, "--", *flags)
 
 
+def joined(files: list[Path], unit: Path) -> Path:
+    unit.write_text("".join(f'#include "{file}"\n' for file in files))
+    return unit
+
+
+def units_of(cpp: list[Path], scratch: Path) -> list[Path]:
+    """Few and large units, joined as in tests/native/Makefile, because headers take the time."""
+    layers = join_layers(ROOT / "csrc", scratch)
+    apart = [each for each in layers if each.stem in ("driver", "python", "torch")]
+    others = [f for f in cpp if f.suffix == ".cpp" and not f.is_relative_to(ROOT / "csrc")]
+    cases = [
+        file
+        for file in others
+        if file.match("tests/native/*/*")
+        and file.parent.name != "driver"
+        and not CHECKED_ONLY_IN_A_MAIN_FILE.search(file.read_text())
+    ]
+    return [
+        joined([each for each in layers if each not in apart], scratch / "joined_layers.cpp"),
+        joined(cases, scratch / "joined_cases.cpp"),
+        *apart,
+        *(file for file in others if file not in cases),
+    ]
+
+
 def main() -> int:
     folders = [ROOT / name for name in ("csrc", "tests", "benchmarks")]
     cpp = sorted(f for folder in folders for f in folder.rglob("*") if f.suffix in (".cpp", ".h"))
@@ -51,9 +82,7 @@ def main() -> int:
         passes(sys.executable, "-mmypy"),
     ]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as workers:
-        units = join_layers(ROOT / "csrc", Path(scratch))
-        units += [f for f in cpp if f.suffix == ".cpp" and not f.is_relative_to(ROOT / "csrc")]
-        results += workers.map(tidy, units)
+        results += workers.map(tidy, units_of(cpp, Path(scratch)))
     return 0 if all(results) else 1
 
 
