@@ -6,6 +6,10 @@ OPERATIONS ?= 10000000
 VENV := build/venv
 RUN := $(VENV)/bin/python
 
+# The tests start Python a hundred times, and without bytecode each start compiles PyTorch's sources.
+unexport PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
+
 BASE := 'torch>=2.11,<2.15' rich setuptools $(if $(shell command -v ninja),,ninja)
 TEST := $(BASE) pytest numpy matplotlib hypothesis
 NEED = @$(PYTHON) scripts/make_venv.py $(VENV)
@@ -17,8 +21,8 @@ demo:
 	@$(RUN) -m benchmarks.demo
 
 test:
-	$(NEED) $(TEST) ipython
-	$(RUN) -m pytest $(ARGS)
+	$(NEED) $(TEST) ipython pytest-xdist
+	OMP_NUM_THREADS=1 $(RUN) -m pytest -n logical --maxprocesses 4 --maxschedchunk 8 $(ARGS)
 
 test-gpu:
 	$(NEED) $(TEST) $(LIBRARIES)

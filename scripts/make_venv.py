@@ -25,8 +25,8 @@ def main(folder: Path, requirements: list[str]) -> int:
         lines = [f"import site; site.addsitedir({path!r})\n" for path in outer]
         (packages / "outer.pth").write_text("".join(lines))
         made_by.write_text(sys.executable)
-    install = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", *requirements]
-    return subprocess.run([python, *install], check=False).returncode
+    install = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
+    return subprocess.run([python, *install, *requirements], check=False).returncode
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ pytest.register_assert_rewrite("memory_cases", "offload_cases", "offload_librari
 
 def pytest_addoption(parser):
     parser.addoption("--sanitize", action="store_true", help="run the C++ tests under sanitizers")
-    parser.addoption("--slow", action="store_true", help="also install and compile from scratch")
+    parser.addoption("--slow", action="store_true", help="also run the tests that take longest")
 
 
 def _own_shared_folder():

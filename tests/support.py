@@ -1,5 +1,6 @@
 """What the tests with and without a GPU share."""
 
+import fcntl
 import os
 import re
 import subprocess
@@ -49,8 +50,13 @@ def native_cases(pattern="*_test.cpp"):
 
 def build_native(variant, *variables):
     jobs = f"-j{len(os.sched_getaffinity(0))}"
-    run("make", jobs, "-C", ROOT / "tests/native", f"VARIANT={variant}", *variables, timeout=3000)
-    return ROOT / "build" / f"native-{variant}" / "tests"
+    make = ["make", jobs, "-C", ROOT / "tests/native", f"VARIANT={variant}", *variables]
+    folder = ROOT / "build" / f"native-{variant}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Each of pytest's workers asks for the build.
+        run(*make, timeout=3000)
+    return folder / "tests"
 
 
 def compile_library(source, output, *flags):

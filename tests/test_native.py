@@ -17,6 +17,8 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("variant", "name"), cases)
 
 
-def test_native(variant, name):
+def test_native(variant, name, request):
+    if variant == "plain" and "random_job_survives_each" in name:
+        request.getfixturevalue("slow")
     result = run(built(variant), name, check=False)
     assert (result.returncode, result.stdout + result.stderr) == (0, "")

@@ -8,6 +8,8 @@ from support import MIB, python
 import torch_pool
 from torch_pool import DevicePtr
 
+pytestmark = pytest.mark.each_release
+
 
 @pytest.fixture
 def device():

@@ -15,6 +15,8 @@ from torch_pool._by_hand.stream_use import StreamUse
 
 CURRENT, FOREIGN = 100, 200
 
+pytestmark = pytest.mark.each_release
+
 
 @pytest.fixture
 def device(pretend_gpu, monkeypatch):

@@ -30,6 +30,7 @@ def fake_driver(tmp_path_factory):
     return compile_library(source, output, include, "-Wl,-soname,libcuda.so.1", *flags)
 
 
+@pytest.mark.each_release
 def test_without_a_gpu():
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
     result = run(sys.executable, "-m", "torch_pool", "doctor", env=hidden, check=False)

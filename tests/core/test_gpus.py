@@ -5,7 +5,7 @@ import os
 import pytest
 from support import ROOT, compile_library, needs_cuda_build, python
 
-pytestmark = needs_cuda_build
+pytestmark = [needs_cuda_build, pytest.mark.each_release]
 
 ENABLE = """
 import os, torch

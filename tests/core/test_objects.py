@@ -16,6 +16,8 @@ from torch_pool._offloading.bus import Bus
 from torch_pool._offloading.models import Models
 from torch_pool._pytorch.install import _adopt_storages
 
+pytestmark = pytest.mark.each_release
+
 
 @contextlib.contextmanager
 def at_each_chance(action):

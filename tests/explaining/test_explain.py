@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import torch_pool
 from torch_pool import Explanation, Owner
 
+pytestmark = pytest.mark.each_release
+
 
 @pytest.fixture(autouse=True)
 def _no_leftovers():

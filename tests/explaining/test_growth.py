@@ -74,6 +74,7 @@ for step in range(100):
 """
 
 
+@pytest.mark.each_release
 @needs_cuda_build
 @pytest.mark.parametrize(
     ("settings", "room", "heard"),
@@ -91,6 +92,7 @@ def test_optimizer_steps_drive_it_and_it_never_searches_or_ends_a_job(settings, 
     assert all(words in warning for words, warning in zip(heard, warnings, strict=True))
 
 
+@pytest.mark.each_release
 @needs_cuda_build
 def test_it_adds_no_graph_break_to_a_compiled_step():
     code = """

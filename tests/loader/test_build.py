@@ -124,9 +124,11 @@ def test_an_installed_package_runs_its_own_binary(installed, tmp_path):
 
 
 def test_eight_ranks_recover_from_a_killed_build_and_a_damaged_binary(slow, tmp_path):
-    env = {"TORCH_EXTENSIONS_DIR": str(tmp_path)}
+    # Where the compiler is ccache, the ranks may use it, but the victim must not finish early.
+    env = {"TORCH_EXTENSIONS_DIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path)}
+    uncached = os.environ | env | {"CCACHE_DISABLE": "1"}
     victim = subprocess.Popen(
-        [sys.executable, "-c", LOAD], env=os.environ | env, cwd=ROOT, start_new_session=True
+        [sys.executable, "-c", LOAD], env=uncached, cwd=ROOT, start_new_session=True
     )
     while not list(tmp_path.glob("*/*.build-*/build.ninja")) and victim.poll() is None:
         time.sleep(0.1)

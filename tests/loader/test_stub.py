@@ -11,6 +11,8 @@ from support import ROOT
 import torch_pool
 from torch_pool._loader.extension import native
 
+pytestmark = pytest.mark.each_release
+
 STUB = ast.parse((ROOT / "torch_pool/_native.pyi").read_text())
 CLASSES = {node.name: node for node in STUB.body if isinstance(node, ast.ClassDef)}
 BUILT = {name: value for name, value in vars(native()).items() if inspect.isclass(value)}

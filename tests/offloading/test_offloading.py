@@ -5,6 +5,7 @@ import gc
 import sysconfig
 from pathlib import Path
 
+import offload_cases
 import pytest
 import torch
 from offload_cases import *  # noqa: F403
@@ -17,6 +18,22 @@ from torch_pool._loader.extension import native
 from torch_pool._offloading import setting
 from torch_pool._offloading.offloader import Offloader
 
+pytestmark = [*offload_cases.pytestmark, pytest.mark.each_release]
+
+# These cover each kind of memory and PyTorch's main ways to run a step. The others need --slow.
+ALWAYS_RUN = {
+    "test_activations_leave_and_the_results_stay[autocast]",
+    "test_activations_leave_and_the_results_stay[some_checkpoints]",
+    "test_activations_leave_and_the_results_stay[function_transform_inside]",
+    "test_optimizer_state_leaves_and_the_results_stay[fused_state]",
+    "test_a_step_in_pieces_moves_the_state_once_each_way[SGD]",
+    "test_layers_are_fetched_and_the_results_stay[tied_weights]",
+    "test_the_results_stay[compiled_whole]",
+    "test_a_change_in_place_of_a_saved_tensor_still_raises[False]",
+    "test_an_error_in_mid_step_loses_nothing[OutOfMemoryError-wide]",
+    "test_distributed_data_parallel[wide]",
+}
+
 ALLOCATE = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
 FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # PyTorch keeps a few tensors for good, so this outlives every test.
@@ -26,6 +43,12 @@ OWNERS = {}
 @FREE
 def free(address):
     OWNERS.pop(address).free(address)
+
+
+@pytest.fixture(autouse=True)
+def _mostly_slow(request):
+    if request.node.name not in ALWAYS_RUN:
+        request.getfixturevalue("slow")
 
 
 @pytest.fixture(scope="session")

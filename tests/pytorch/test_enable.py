@@ -10,6 +10,8 @@ from support import PRETEND_GPU, ROOT, needs_cuda_build, python, run
 
 import torch_pool
 
+pytestmark = pytest.mark.each_release
+
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 SHOW_SETTINGS = "torch_pool._loader.extension.native().configure = print\n"
 

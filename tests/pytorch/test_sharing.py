@@ -1,6 +1,9 @@
 """The names in the pickles of shared tensors."""
 
+import pytest
 from support import PRETEND_GPU, needs_cuda_build, python
+
+pytestmark = pytest.mark.each_release
 
 
 @needs_cuda_build
