@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdlib>
 #include <mutex>
 
 #include "arena/arena.h"
@@ -22,9 +23,9 @@ class ArenaLock {
   void lock() { lock_.lock(); }
   void unlock() { lock_.unlock(); }
 
-  /// Throws between `unlock` and `lock`, in a checked build.
+  /// Aborts between `unlock` and `lock`, in a checked build.
   void require_held() const {
-    if constexpr (SpinLock::kChecked) TP_CHECK(lock_.owns_lock(), "the pool's lock is not held");
+    if (SpinLock::kChecked && !lock_.owns_lock()) std::abort();
   }
 
  private:

@@ -10,8 +10,7 @@
 namespace torch_pool {
 
 /// Copies between the device and the host beside the job's kernels, on one stream for each way.
-/// No
-/// stream that it is given may be capturing.
+/// No stream that it is given may be capturing.
 class AsyncCopier {
  public:
   /// A copy of some bytes in host pages, which go back to the cache with it.

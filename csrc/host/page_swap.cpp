@@ -65,7 +65,6 @@ PageSwap::Session::Session(PageSwap& swap, const Choose& choose) : swap_(swap) {
   ticket_->wait_for_earlier();
 }
 
-// NOLINTNEXTLINE(bugprone-exception-escape): the lock is held, so its check passes.
 PageSwap::Session::~Session() {
   const ArenaLock lock = swap_.arena_.lock();
   if (before_) finish(lock, *before_);

@@ -92,10 +92,8 @@ PauseReport Pause::pause(Tag tag, Contents contents, const Caller& caller) {
   Session session(swap_, [&](const ArenaLock& lock) { return spaces_to_pause(lock, tag); });
   // Other threads may have queued work until the spaces were taken from them.
   swap_.wait_for_device_to("pause", caller.stream);
-  std::vector<Outgoing> outgoing;
-  std::size_t with_contents = 0;
-  std::tie(outgoing, with_contents) = outgoing_of(arena_.lock(), session.spaces(), contents);
-  const OnExit put_back([&] {
+  auto [outgoing, with_contents] = outgoing_of(arena_.lock(), session.spaces(), contents);
+  const OnExit put_back([this, &outgoing = outgoing] {
     for (Outgoing& each : outgoing) cache_.put(std::move(each.host_pages));
   });
   find_host_memory(std::span(outgoing).first(with_contents));

@@ -1,3 +1,7 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
 #include <cstdlib>
 #include <new>
 
@@ -71,6 +75,17 @@ TEST(a_transaction_commits_without_calling_malloc) {
   }
 }
 
+template <typename Step>
+bool aborts(const Step& step) {
+  const pid_t child = fork();
+  if (child == 0) {
+    static_cast<void>(step());
+    _exit(0);
+  }
+  int status = 0;
+  return waitpid(child, &status, 0) == child && WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT;
+}
+
 TEST(the_arena_cannot_be_reached_while_its_lock_is_given_up) {
   const auto device = std::make_shared<SimDriver>(device_of(kGiB));
   ActivityLog activity;
@@ -81,8 +96,8 @@ TEST(the_arena_cannot_be_reached_while_its_lock_is_given_up) {
   ArenaLock lock = arena.lock();
   EXPECT_EQ(guarded(lock), 7);
   lock.unlock();
-  EXPECT_THROWS(std::exception, lock->is_paging(), "lock is not held");
-  EXPECT_THROWS(std::exception, guarded(lock), "lock is not held");
+  EXPECT(aborts([&] { return lock->is_paging(); }));
+  EXPECT(aborts([&] { return guarded(lock); }));
 }
 
 TEST(an_arena_alone_hands_out_and_takes_back_blocks) {
