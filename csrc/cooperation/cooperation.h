@@ -15,6 +15,7 @@ class Cooperation {
       : pool_(pool), runtime_(runtime), state_(pool, scopes, runtime.now) {}
   Cooperation(const Cooperation&) = delete;
   Cooperation& operator=(const Cooperation&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): only for a fault in the pool.
   ~Cooperation() { shut_down(); }
 
   /// Call after the pool's settings have changed.

@@ -13,6 +13,8 @@ struct PageSizeTuning {
   /// huge request, can afford larger ones, and a small budget needs smaller ones.
   Bytes large_pool = 8 * kGiB, huge_request = kGiB, largest_in_large_pool = 16 * kMiB;
   Bytes pages_per_budget = 1024;
+  /// Pages made early are still there at the peak, so a huge request needs this much room ahead.
+  Bytes limit_per_huge = 8;
   /// So many large blocks with no free in between are a model that loads, or a cache that fills.
   std::uint64_t blocks_in_a_row = 8;
   /// A block that a region keeps through its pauses strands nothing, so only the copy limits this.
@@ -29,8 +31,10 @@ void PageSizes::choose(std::optional<Bytes> chosen, Bytes budget) {
 
 Bytes PageSizes::for_request(Bytes size) const {
   const Bytes held = stats_.held_bytes.all.current + size;
-  const bool is_roomy = (held >= kPages.large_pool || size >= kPages.huge_request) &&
-                        held <= std::min(budget_, traits_.capacity) / 2;
+  const Bytes limit = std::min(budget_, traits_.capacity);
+  const bool is_roomy = held >= kPages.large_pool
+                            ? held <= limit / 2
+                            : size >= kPages.huge_request && held <= limit / kPages.limit_per_huge;
   const Bytes page = std::min({size / kPages.pages_per_request,
                                is_roomy ? kPages.largest_in_large_pool : kUsualLargest,
                                budget_ / kPages.pages_per_budget});

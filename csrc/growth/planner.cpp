@@ -141,7 +141,8 @@ Decision Planner::with_loan(const Miss& miss, const std::vector<Block*>& donors,
   Bytes idle = 0;
   for (const Block* block : donors) {
     const Bytes size = table_.whole_pages_in(block->range()).size;
-    // Idle pages of other heaps should come home to this one, where hits can find them.
+    // No hit can find the pages that a spill, a graph or a permanent loan has left, until they
+    // move.
     if (size > 0 && (block->heap == &area || !area_of(*block).space.is_main()))
       return decision::Refuse{};
     idle += size;

@@ -9,6 +9,7 @@ namespace {
 class PooledBuffer final : public Buffer {
  public:
   using Buffer::Buffer;
+  // NOLINTNEXTLINE(bugprone-exception-escape): only for a fault in the pool.
   ~PooledBuffer() override {
     if (!in_forked_child()) guard()->pool().free(range().start);
   }

@@ -13,6 +13,7 @@ class MemoryManager {
   explicit MemoryManager(std::shared_ptr<Guard> guard) : guard_(std::move(guard)) {}
   MemoryManager(const MemoryManager&) = delete;
   MemoryManager& operator=(const MemoryManager&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): only for a fault in the pool.
   ~MemoryManager() { close(); }
 
   [[nodiscard]] Address allocate(Bytes size, Stream stream);

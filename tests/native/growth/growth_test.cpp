@@ -209,6 +209,16 @@ TEST(allocating_at_an_address_needs_it_to_be_free) {
   rig.finish();
 }
 
+TEST(a_huge_request_gets_larger_pages_only_far_from_the_limit) {
+  const auto pages_on = [](Bytes capacity) {
+    Rig rig(capacity);
+    rig.free(rig.allocate(2 * kGiB));
+    return rig.pool.stats().activity.pages_created;
+  };
+  EXPECT_EQ(pages_on(24 * kGiB), 128);
+  EXPECT_EQ(pages_on(12 * kGiB), 256);
+}
+
 TEST(destroying_a_pool_gives_everything_back) {
   std::shared_ptr<SimDriver> device;
   {
