@@ -6,6 +6,8 @@ Each runs on any device, and returns what `explain()` says while its variables a
 import copy
 import gc
 import sys
+import warnings
+import weakref
 
 import torch
 
@@ -156,3 +158,41 @@ def a_reference_cycle(device):
         return explain(device)
     finally:
         gc.enable()
+
+
+@cause("Weights that backward(create_graph=True) tied to their gradients")
+def models_left_in_cycles_by_create_graph(device):
+    weights = []
+    for _ in range(8):
+        model = torch.nn.Linear(512, 512, device=device)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model(batch(device)).square().mean().backward(create_graph=True)
+        weights += map(weakref.ref, model.parameters())
+    del model
+    answer = explain(device)
+    for weight in weights:
+        weight().grad = None
+    return answer
+
+
+def _step_that_runs_out(device):
+    model, _optimizer = trained(device)
+    outputs = [model(batch(device)).detach() for _ in range(60)]
+    raise torch.OutOfMemoryError(f"{len(outputs)} were enough")
+
+
+@cause("`outputs` in _step_that_runs_out(), a list of 60 tensors")
+def inside_the_handler_of_an_error(device):
+    try:
+        _step_that_runs_out(device)
+    except torch.OutOfMemoryError:
+        return explain(device)
+
+
+@cause("`outputs` in _step_that_runs_out(), a list of 60 tensors")
+def inside_a_handler_that_names_the_error(device):
+    try:
+        _step_that_runs_out(device)
+    except torch.OutOfMemoryError as _error:
+        return explain(device)

@@ -7,7 +7,7 @@ import re
 from support import ROOT
 
 LAYERS = ["_errors", "_loader", "_core", "_offloading", "_control", "_by_hand", "_tracing"]
-LAYERS += ["_explaining", "_pytorch", "_cli"]
+LAYERS += ["_explaining", "_peaks", "_pytorch", "_cli"]
 NATIVE_LAYERS = ["base", "driver", "sim", "heap", "ledger", "order", "pages", "arena", "pinned"]
 NATIVE_LAYERS += ["growth", "host", "pool", "share", "trace", "cooperation", "guard", "memory"]
 NATIVE_LAYERS += ["torch", "python"]

@@ -31,6 +31,11 @@ from torch_pool._errors import (
 )
 from torch_pool._explaining.explain import explain
 from torch_pool._explaining.explanation import Explanation, Owner
+from torch_pool._peaks.batches import largest_batch
+from torch_pool._peaks.explain_peak import explain_peak
+from torch_pool._peaks.peak import Peak
+from torch_pool._peaks.remedies import Remedy
+from torch_pool._peaks.step import Moment
 from torch_pool._pytorch.enable import enable
 from torch_pool._pytorch.enable import enable_from_environment as _enable_from_environment
 from torch_pool._pytorch.plain_memory import plain_memory
@@ -55,13 +60,16 @@ __all__ = [
     "MemoryManager",
     "MemoryPool",
     "MemoryReservation",
+    "Moment",
     "OomInfo",
     "OutOfBoundsError",
     "OutOfMemoryError",
     "Owner",
     "PauseError",
+    "Peak",
     "Pressure",
     "Registration",
+    "Remedy",
     "SimulatedDevice",
     "Stats",
     "TrackedScope",
@@ -69,8 +77,10 @@ __all__ = [
     "cupy_allocator",
     "enable",
     "explain",
+    "explain_peak",
     "guard",
     "is_enabled",
+    "largest_batch",
     "mark_step",
     "pause",
     "plain_memory",

@@ -4,11 +4,12 @@ import dataclasses
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from benchmarks.harness.allocators import CACHING, EXPANDABLE, POOL
 from benchmarks.harness.tables import Table
-from torch_pool._cli.plot import new_figure
 from torch_pool._cli.terminal import markdown_table
+from torch_pool._core.figures import drawing_to
 
 ROOT = Path(__file__).resolve().parents[2]
 RESULTS = ROOT / "benchmarks/results.json"
@@ -94,7 +95,11 @@ def _headline(tables: dict[str, Table]) -> str:
 
 
 def _plot(tables: dict[str, Table], output: Path) -> None:
-    figure = new_figure(5)
+    with drawing_to(output, 5) as figure:
+        _draw(tables, figure)
+
+
+def _draw(tables: dict[str, Table], figure: Any) -> None:
     panels = [tables[key] for key in ("held", "hit", "capped")]
     for axes, table in zip(figure.subplots(1, 3), panels, strict=True):
         height = 0.8 / len(table.columns)
@@ -114,4 +119,3 @@ def _plot(tables: dict[str, Table], output: Path) -> None:
         axes.tick_params(labelsize=8)
     handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
-    figure.savefig(output)

@@ -47,6 +47,7 @@ void bind_errors();
 void bind_guard(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_traces(pybind11::module_& module);
+void bind_steps(pybind11::module_& module);
 void bind_turns(pybind11::module_& module);
 void bind_object_search(pybind11::module_& module);
 /// Everything that needs a CUDA build of PyTorch.

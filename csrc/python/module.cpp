@@ -44,6 +44,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   torch_pool::bind_guard(module);
   torch_pool::bind_memory(module);
   torch_pool::bind_traces(module);
+  torch_pool::bind_steps(module);
   torch_pool::bind_turns(module);
   torch_pool::bind_object_search(module);
   module.def("available_host_memory", [] { return torch_pool::read_host_memory().free; });

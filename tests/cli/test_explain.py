@@ -83,6 +83,38 @@ def test_the_peak_and_the_growth_go_by_the_users_own_line(explain):
     assert explain(snapshot).startswith("train.py:30 in train keeps growing: 200.00 MiB")
 
 
+def in_model(line):
+    call = {"filename": f"{LIBRARIES}/torch/nn/modules/module.py", "line": 7, "name": "_call_impl"}
+    return [call, *at(line)]
+
+
+def forward_passes(count, layers):
+    """They keep all that they make."""
+    job = Job()
+    job.alloc(300, at(10))
+    for _ in range(count):
+        batch = job.alloc(1, at(15))
+        for _ in range(layers):
+            job.free(job.alloc(9, in_model(20)))
+            job.alloc(4, in_model(21))
+        job.free(batch)
+    return job.snapshot()
+
+
+def test_one_forward_pass_is_not_growth_but_many_are(explain):
+    assert explain(forward_passes(1, 60), "--json")["growing"] == []
+    opening = "What a forward pass keeps, most at train.py:21 in train: 245.00 MiB"
+    assert explain(forward_passes(1, 60)).startswith(opening)
+    assert explain(forward_passes(20, 3)).startswith("train.py:21 in train keeps growing")
+
+
+def test_the_first_line_names_a_line_of_source_if_there_is_one(explain):
+    job = Job()
+    job.alloc(300, INSIDE[:1])
+    job.alloc(100, at(10))
+    assert explain(job.snapshot()).startswith("train.py:10 in train: 100.00 MiB")
+
+
 def test_a_cache_that_levels_off_is_not_growing(explain):
     snapshot = training(kept_for=20).snapshot()
     assert explain(snapshot, "--json")["growing"] == []

@@ -7,13 +7,12 @@ from typing import Any
 from torch_pool._cli.snapshot_notes import about_snapshot
 from torch_pool._cli.terminal import print_table
 from torch_pool._core.sizes import format_size
+from torch_pool._explaining.explanation import WORTH_LEADING
 from torch_pool._explaining.source_lines import Share, SourceLines
 from torch_pool._tracing import jobs
 from torch_pool._tracing.snapshot_reader import Origin
 
 _ROWS = 10
-# A line that grows leads the answer if it has added this share of the peak.
-_WORTH_LEADING = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,9 +50,17 @@ def _opening(peak: int, at_peak: list[Share], growing: list[Share]) -> str:
     if not at_peak:
         return "Nothing was live."
     of_peak = f"of the {format_size(peak)} live at the peak"
-    if growing and (lead := growing[0]).bytes >= _WORTH_LEADING * peak:
+    if growing and (lead := growing[0]).bytes >= WORTH_LEADING * peak:
         return f"{_name(lead.origin)} keeps growing: {format_size(lead.bytes)} {of_peak}."
-    return f"{_name(at_peak[0].origin)}: {format_size(at_peak[0].bytes)} {of_peak}."
+    in_model = [share for share in at_peak if share.origin.in_model]
+    if in_model and (size := sum(share.bytes for share in in_model)) >= WORTH_LEADING * peak:
+        return (
+            f"What a forward pass keeps, most at {_name(in_model[0].origin)}: {format_size(size)}"
+            f" {of_peak}.\nUse a smaller batch or gradient checkpointing, and evaluate under"
+            " torch.no_grad()."
+        )
+    lead = next((share for share in at_peak if share.origin.file), at_peak[0])
+    return f"{_name(lead.origin)}: {format_size(lead.bytes)} {of_peak}."
 
 
 def _name(origin: Origin) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch_pool._cli import replay
+from torch_pool._core.figures import drawing_to
 from torch_pool._core.sizes import GIB, MIB, format_size
 from torch_pool._tracing import jobs
 
@@ -27,29 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help=".png, .svg or .pdf")
 
 
-def new_figure(height: float) -> Any:
-    """A figure that needs no display."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise RuntimeError("plots need matplotlib; run `pip install matplotlib`") from None
-    return Figure(figsize=(11, height), dpi=110, layout="constrained")
-
-
 def run(arguments: argparse.Namespace) -> int:
-    figure, output = new_figure(7.5), Path(arguments.output)
-    if output.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
-        raise ValueError(f"{output} must end in the picture's format, such as .png, .svg or .pdf")
-    job = jobs.load(arguments.trace, arguments.device)
-    result = replay.conditions_from(arguments, simulate=True).play(job, portrays=True)
-    portrait = result.portrait
-    timeline, addresses = figure.subplots(2, 1, height_ratios=(3, 2))
-    _draw_timeline(timeline, job, result, portrait)
-    _draw_addresses(addresses, portrait["blocks"], fits=result.out_of_memory is None)
-    try:
-        figure.savefig(output)
-    except OSError as error:
-        raise ValueError(f"cannot write {output}: {error.strerror}") from error
+    with drawing_to(arguments.output, 7.5) as figure:
+        job = jobs.load(arguments.trace, arguments.device)
+        result = replay.conditions_from(arguments, simulate=True).play(job, portrays=True)
+        portrait = result.portrait
+        timeline, addresses = figure.subplots(2, 1, height_ratios=(3, 2))
+        _draw_timeline(timeline, job, result, portrait)
+        _draw_addresses(addresses, portrait["blocks"], fits=result.out_of_memory is None)
     return 0
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_pool._core.objects import instances_of
-from torch_pool._explaining.explanation import Kind, Owner
+from torch_pool._explaining.explanation import Kind
 from torch_pool._explaining.graphs import Graphs, gradients_of, node_of
 from torch_pool._explaining.models import models_among
 from torch_pool._explaining.places import Place
@@ -18,9 +18,11 @@ from torch_pool._explaining.tally import Tally
 from torch_pool._explaining.walk import Found, Walk
 
 _UNREACHABLE = Place("tensors that no variable reaches", trap="unreachable")
+# The collector cannot see this cycle: a weight holds its gradient, whose graph holds the weight.
+_IN_CYCLES = Place("weights that backward(create_graph=True) tied to their gradients", trap="cycle")
 
 
-def owners_on(device: torch.device, frames: list[FrameType]) -> list[Owner]:
+def tally_on(device: torch.device, frames: list[FrameType]) -> Tally:
     # The collector would run finalizers in mid-search, and go over the search's own lists often.
     was_collecting = gc.isenabled()
     gc.disable()
@@ -32,7 +34,7 @@ def owners_on(device: torch.device, frames: list[FrameType]) -> list[Owner]:
             gc.enable()
 
 
-def _search(device: torch.device, frames: list[FrameType]) -> list[Owner]:
+def _search(device: torch.device, frames: list[FrameType]) -> Tally:
     tensors = instances_of(torch.Tensor)
     roots = Roots(frames)
     with closing(Walk(roots.boundaries())) as walk:
@@ -43,8 +45,10 @@ def _search(device: torch.device, frames: list[FrameType]) -> list[Owner]:
             # The collector does not list the objects that `gc.freeze` has set aside.
             if not tensors and not gc.get_freeze_count():
                 break
+        in_cycles = [each for each in tensors if any(map(node_of, gradients_of([each])))]
+        census.count(Found({_IN_CYCLES: in_cycles}))
         census.count(Found({_UNREACHABLE: tensors}))
-        return census.tally.owners()
+        return census.tally
 
 
 class _Census:
@@ -75,7 +79,7 @@ class _Census:
             kept = self._kept_behind(tensors)
             detail = place.describe(totals[place.name])
             self._claim("graph", "the autograd graph behind", place, kept, detail)
-            self._claim("gradients", "the gradients of", place, gradients_of(tensors))
+            self._count_gradients(place, gradients_of(tensors))
 
     def left_over(self, tensors: list[Any]) -> list[Any]:
         """Those that might still bring an owner some bytes."""
@@ -99,7 +103,12 @@ class _Census:
             else:
                 detail = f"a second {kind} like {original}"
                 self._claim("copy", "the parameters of", model.place, model.tensors, detail)
-            self._claim("gradients", "the gradients of", model.place, gradients)
+            self._count_gradients(model.place, gradients)
+
+    def _count_gradients(self, place: Place, gradients: list[Any]) -> None:
+        self._claim("gradients", "the gradients of", place, gradients)
+        what = "the autograd graph that create_graph=True left behind the gradients of"
+        self._claim("cycle", what, place, self._kept_behind(gradients))
 
     def _claim(
         self, kind: Kind, what: str, place: Place, tensors: list[Any], detail: str = ""

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import sys
 import traceback
+from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from torch_pool._core.devices import index_of
-from torch_pool._explaining.explanation import Explanation, Owner
+from torch_pool._explaining.explanation import UNATTRIBUTED, Explanation
 
 if TYPE_CHECKING:
     import torch
-
-_UNATTRIBUTED = "not attributed: library workspaces, and tensors that only C++ code holds"
 
 
 def explain(device: int | str | torch.device | None = None) -> Explanation:
@@ -25,29 +24,37 @@ def explain(device: int | str | torch.device | None = None) -> Explanation:
 
 
 def running_frames() -> list[FrameType]:
-    """Those of the caller's callers, outermost first."""
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe(2))][::-1]
+    """Those of the caller's callers, outermost first, and of an error that is being handled."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(2))][::-1]
+    failed = (frame for frame, _ in traceback.walk_tb(sys.exc_info()[2]))
+    return list(dict.fromkeys([*frames, *failed]))
 
 
 def explain_frames(device: int | str | torch.device | None, frames: list[FrameType]) -> Explanation:
     """The variables of `frames` count as the program's own."""
     import torch
 
-    from torch_pool._explaining.census import owners_on
+    from torch_pool._explaining.census import tally_on
+
+    where, owners = device_for(device), []
+    if where.type == "cpu" or torch.cuda.is_initialized():
+        owners = tally_on(where, frames).owners()
+    if where.type == "cuda" and (counters := torch.cuda.memory_stats(where.index)):
+        # `cudaMallocAsync` does not count the bytes as they were requested.
+        live = counters["requested_bytes.all.current"] or counters["allocated_bytes.all.current"]
+        if (rest := live - sum(owner.bytes for owner in owners)) > 0:
+            owners.append(replace(UNATTRIBUTED, bytes=rest))
+    largest_first = sorted(owners, key=lambda each: -each.bytes)
+    return Explanation(device=name_of(where), owners=tuple(largest_first))
+
+
+def device_for(device: int | str | torch.device | None) -> torch.device:
+    import torch
 
     if isinstance(device, str | torch.device) and torch.device(device).type == "cpu":
-        return _sorted("the CPU", owners_on(torch.device("cpu"), frames))
-    index = index_of(device)
-    if not torch.cuda.is_initialized():
-        return _sorted(f"GPU {index}", [])
-    owners = owners_on(torch.device("cuda", index), frames)
-    counters = torch.cuda.memory_stats(index)
-    # `cudaMallocAsync` does not count the bytes as they were requested.
-    live = counters["requested_bytes.all.current"] or counters["allocated_bytes.all.current"]
-    if (rest := live - sum(owner.bytes for owner in owners)) > 0:
-        owners.append(Owner(kind="unattributed", name=_UNATTRIBUTED, bytes=rest, tensors=0))
-    return _sorted(f"GPU {index}", owners)
+        return torch.device("cpu")
+    return torch.device("cuda", index_of(device))
 
 
-def _sorted(device: str, owners: list[Owner]) -> Explanation:
-    return Explanation(device=device, owners=tuple(sorted(owners, key=lambda each: -each.bytes)))
+def name_of(device: torch.device) -> str:
+    return "the CPU" if device.type == "cpu" else f"GPU {device.index}"

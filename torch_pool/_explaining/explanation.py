@@ -15,6 +15,9 @@ Kind: TypeAlias = Literal[
     "copy",
     "variable",
     "graph",
+    "activations",
+    "temporary",
+    "cycle",
     "notebook",
     "traceback",
     "unreachable",
@@ -27,13 +30,14 @@ _HINTS: dict[Kind, str] = {
     "variable": "Delete what you no longer need, or keep it on the CPU.",
     "graph": "Keep results with .detach() or .item(), and evaluate under torch.no_grad(). If a"
     " backward pass needs this graph, use a smaller batch or gradient checkpointing.",
+    "cycle": "Set each .grad to None after use, or call torch.autograd.grad() instead.",
     "notebook": "To forget them, run `%reset -f out` and `get_ipython().user_ns_hidden.clear()`.",
     "traceback": "Python keeps the last error for the debugger. Raise another, as with `1/0`.",
     "unreachable": "If they are garbage in a reference cycle, gc.collect() frees them.",
 }
 # Such an owner leads the answer if it has this share of the bytes, even if the model is larger.
-_WORTH_LEADING = 0.1
-_ROWS = 12
+WORTH_LEADING = 0.1
+ROWS = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +52,14 @@ class Owner:
 
     def __str__(self) -> str:
         return f"{self.name}, {self.detail}" if self.detail else self.name
+
+
+UNATTRIBUTED = Owner(
+    kind="unattributed",
+    name="not attributed: library workspaces, and tensors that only C++ code holds",
+    bytes=0,
+    tensors=0,
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -79,11 +91,10 @@ class Explanation:
         changed = sorted((c for c in changes.values() if c.bytes), key=lambda c: -c.bytes)
         return replace(self, owners=tuple(changed), is_change=True)
 
-    def format(self, rows: int | None = _ROWS) -> str:
+    def format(self, rows: int | None = ROWS) -> str:
         """The text that `print` shows, with at most so many owners. None shows all."""
-        table = self._table(rows)
-        lines = (f"{size:>12} {count:>9}  {owner}" for size, count, owner in table)
-        return "\n".join([*self._opening(), *([""] if table else []), *lines])
+        lines = self._table_lines(rows)
+        return "\n".join([*self._opening(), *([""] if lines else []), *lines])
 
     def __repr__(self) -> str:
         return self.format()
@@ -96,7 +107,7 @@ class Explanation:
             )
 
         opening = "<br>".join(map(_as_html, self._opening()))
-        return f"<p>{opening}</p><table>{''.join(row(*r) for r in self._table(_ROWS))}</table>"
+        return f"<p>{opening}</p><table>{''.join(row(*r) for r in self._table(ROWS))}</table>"
 
     def _opening(self) -> list[str]:
         if not self.owners:
@@ -114,9 +125,12 @@ class Explanation:
         if self.is_change:
             return self.owners[0] if self.owners[0].bytes > 0 else self.owners[-1]
         known = sum(each.bytes for each in self.owners if each.kind != "unattributed")
-        least = _WORTH_LEADING * known
+        least = WORTH_LEADING * known
         suspects = (each for each in self.owners if each.kind in _HINTS and each.bytes >= least)
         return next(suspects, self.owners[0])
+
+    def _table_lines(self, rows: int | None) -> list[str]:
+        return [f"{size:>12} {count:>9}  {owner}" for size, count, owner in self._table(rows)]
 
     def _table(self, rows: int | None) -> list[tuple[str, str, str]]:
         owners = sorted(self.owners, key=lambda owner: -abs(owner.bytes))

@@ -43,6 +43,9 @@ class SourceLines:
         cuts = [len(history) * number // _STRETCHES for number in range(_STRETCHES + 1)]
         floors = []
         for start, end in itertools.pairwise(cuts):
+            # What the layers of one forward pass keep rises steadily too, but is no leak.
+            if all(origin.in_model for origin, size in history[start:end] if size > 0):
+                return []
             floors.append(floor := live.copy())
             for origin, size in history[start:end]:
                 live[origin] += size

@@ -21,7 +21,7 @@ _SPARSE_PARTS = {
 class Tally:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._claimed: set[int] = set()
+        self._claimed: dict[int, tuple[torch.UntypedStorage, tuple[Kind, str]]] = {}  # By address.
         self._counted: dict[int, object] = {}  # Kept, so that no id is used again.
         self._owners: dict[tuple[Kind, str], Owner] = {}
 
@@ -31,10 +31,10 @@ class Tally:
             if id(tensor) in self._counted:
                 continue
             self._counted[id(tensor)] = tensor
-            for address, nbytes in self._storages(tensor):
-                if address and nbytes and address not in self._claimed:
-                    self._claimed.add(address)
-                    size, count = size + nbytes, count + 1
+            for address, storage in self._storages(tensor):
+                if address not in self._claimed:
+                    self._claimed[address] = storage, (kind, name)
+                    size, count = size + storage.nbytes(), count + 1
         if size:
             known = self._owners.get((kind, name))
             known = known or Owner(kind=kind, name=name, bytes=0, tensors=0, detail=detail)
@@ -44,24 +44,30 @@ class Tally:
 
     def has_all(self, tensors: Iterable[Any]) -> bool:
         parts = (part for tensor in tensors for part in self._storages(tensor))
-        return all(address in self._claimed for address, size in parts if address and size)
+        return all(address in self._claimed for address, _ in parts)
 
     def owners(self) -> list[Owner]:
         return list(self._owners.values())
 
-    def _storages(self, item: Any) -> Iterator[tuple[int, int]]:
-        """The address and size of each on the device. The address is 0 if there is no data."""
+    def claims(self) -> list[tuple[torch.UntypedStorage, Owner]]:
+        return [(storage, self._owners[key]) for storage, key in self._claimed.values()]
+
+    def _storages(self, item: Any) -> Iterator[tuple[int, torch.UntypedStorage]]:
+        """Each that has bytes on the device, with its address."""
         if item.device != self._device:
             return
         try:
             if type(item) is torch.UntypedStorage:
-                yield item.data_ptr(), item.nbytes()
+                address, storage = item.data_ptr(), item
             elif parts := _SPARSE_PARTS.get(item.layout):
                 for part in parts:
                     yield from self._storages(getattr(item, part)())
+                return
             else:
                 # `data_ptr` would copy a tensor that is cloned lazily.
                 address = torch._C._data_address(item)  # type: ignore[attr-defined]
-                yield address, torch.Tensor.untyped_storage(item).nbytes()
+                storage = torch.Tensor.untyped_storage(item)
         except RuntimeError:
             return  # It has no storage of its own, as inside `torch.func`.
+        if address and storage.nbytes():
+            yield address, storage

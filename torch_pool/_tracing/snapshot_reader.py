@@ -39,6 +39,7 @@ class Origin(NamedTuple):
     file: str | None
     line: int | None
     function: str
+    in_model: bool = False  # Whether an `nn.Module` was being called.
 
 
 FAILED = Origin(None, None, "the request that failed")
@@ -84,16 +85,17 @@ def _nearness(file: str) -> int:
 def _origin(entry: Entry, otherwise: Origin) -> Origin:
     """The innermost of the frames that are nearest to the user."""
     frames = entry.get("frames")
+    frames = [f for f in frames if isinstance(f, dict)] if isinstance(frames, list | tuple) else []
     origin, nearest = otherwise, 0
-    for frame in frames if isinstance(frames, list | tuple) else ():
-        file = frame.get("filename") if isinstance(frame, dict) else None
+    for frame in frames:
+        file = frame.get("filename")
         if isinstance(file, str) and (nearness := _nearness(file)) > nearest:
             line, name = frame.get("line"), frame.get("name")
             is_sane = type(line) is int and abs(line) < 1 << 32 and isinstance(name, str)
             origin = Origin(file, line, name) if is_sane else Origin(file, 0, "?")
             if (nearest := nearness) == 3:
                 break
-    return origin
+    return origin._replace(in_model=any(frame.get("name") == "_call_impl" for frame in frames))
 
 
 def _number(entry: Entry, *keys: str, default: int | None = None) -> int:

@@ -1,0 +1,1 @@
+"""What made the peak of a step, and what would lower it."""
