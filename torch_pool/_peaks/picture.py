@@ -36,7 +36,10 @@ def draw(step: Step, path: str | os.PathLike[str]) -> None:
         axes = figure.subplots()
         axes.set(xlabel="allocations and frees", ylabel=f"{unit_name} live")
         axes.set_title(f"The peak is {format_size(peak)}", loc="left")
-        axes.axvline(step.peak_at, color="black", linewidth=0.8, linestyle="--")
+        # A peak may last one moment, which is too narrow for its band to show.
+        total = [size / unit for size in step.live]
+        axes.plot(total, color="black", linewidth=0.4, drawstyle="steps-post")
+        axes.plot(step.peak_at, peak / unit, "o", color="black")
         axes.margins(x=0)
         if bands:
             names, colours = zip(*bands, strict=True)

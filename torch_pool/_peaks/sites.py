@@ -36,6 +36,7 @@ class Sites:
         }
 
     def locate(self) -> int:
+        """A module that is part of no model counts for the one that called it."""
         line = module = optimizer = ""
         unnamed: list[torch.nn.Module] = []
         is_settled = False  # Whether the frames further out can only tell the line.
@@ -48,28 +49,24 @@ class Sites:
             elif role and not is_settled:
                 if role == "module":
                     unnamed.append(frame.f_locals["self"])
-                    module = self._name_of(unnamed[0])
+                    module = self._name_of(unnamed[-1])
                 elif role == "optimizer" and not unnamed:
                     optimizer = type(frame.f_locals["self"]).__name__
                 is_settled = bool(module) or role != "module"
             frame = frame.f_back
         if unnamed and not module:
-            module = self._name_all(unnamed)
+            self._add_model(unnamed[-1])
+            module = next(filter(None, map(self._name_of, unnamed)))
         return self.numbers.setdefault(Site(line, module, optimizer), len(self.numbers))
 
     def _name_of(self, module: torch.nn.Module) -> str:
         reference, name = self._names.get(id(module), (None, ""))
         return name if reference is not None and reference() is module else ""
 
-    def _name_all(self, running: list[torch.nn.Module]) -> str:
-        """`running` goes outwards. Returns the name of the first."""
-        for root in reversed(running):
-            if self._name_of(root):
-                continue
-            for name, module in root.named_modules(prefix=type(root).__name__):
-                self._names[id(module)] = weakref.ref(module), name
-                self._note_sizes(module)
-        return self._name_of(running[0])
+    def _add_model(self, root: torch.nn.Module) -> None:
+        for name, module in root.named_modules(prefix=type(root).__name__):
+            self._names[id(module)] = weakref.ref(module), name
+            self._note_sizes(module)
 
     def _note_sizes(self, module: torch.nn.Module) -> None:
         for weight in module._parameters.values():
