@@ -18,6 +18,11 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take longest")
 
 
+def pytest_collection_modifyitems(items):
+    """The C++ tests take longest, so they begin first, and no worker is left alone with them."""
+    items.sort(key=lambda item: item.path.name != "test_native.py")
+
+
 def _own_shared_folder():
     # A short path, because it is part of the names of sockets.
     with (

@@ -18,7 +18,10 @@ def pytest_generate_tests(metafunc):
 
 
 def test_native(variant, name, request):
-    if variant == "plain" and "random_job_survives_each" in name:
+    is_sweep = "random_job_survives_each" in name
+    if variant == "plain" and is_sweep:
         request.getfixturevalue("slow")
-    result = run(built(variant), name, check=False)
+    # Noting where each block was allocated only adds to a report, and takes a fifth of the time.
+    env = {"ASAN_OPTIONS": "malloc_context_size=0"} if is_sweep else {}
+    result = run(built(variant), name, check=False, env=env)
     assert (result.returncode, result.stdout + result.stderr) == (0, "")

@@ -1,5 +1,6 @@
 """The cache of binaries, and installing in each way that users do."""
 
+import contextlib
 import errno
 import fcntl
 import json
@@ -123,6 +124,15 @@ def test_an_installed_package_runs_its_own_binary(installed, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def kill_session(leader):
+    """Ninja gives each compiler a process group of its own."""
+    os.killpg(leader, signal.SIGKILL)
+    for pid in (int(each.name) for each in Path("/proc").glob("[0-9]*")):
+        with contextlib.suppress(ProcessLookupError):
+            if os.getsid(pid) == leader:
+                os.killpg(os.getpgid(pid), signal.SIGKILL)
+
+
 def test_eight_ranks_recover_from_a_killed_build_and_a_damaged_binary(slow, tmp_path):
     # Where the compiler is ccache, the ranks may use it, but the victim must not finish early.
     env = {"TORCH_EXTENSIONS_DIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path)}
@@ -132,7 +142,7 @@ def test_eight_ranks_recover_from_a_killed_build_and_a_damaged_binary(slow, tmp_
     )
     while not list(tmp_path.glob("*/*.build-*/build.ninja")) and victim.poll() is None:
         time.sleep(0.1)
-    os.killpg(victim.pid, signal.SIGKILL)
+    kill_session(victim.pid)
     assert victim.wait() == -signal.SIGKILL
     damaged = tmp_path / "torch_pool" / f"{cache.binary_prefix()}-0.so"
     damaged.write_bytes(b"not a library")

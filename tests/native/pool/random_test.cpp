@@ -17,17 +17,22 @@ DeviceTraits traits_for(std::uint64_t seed) {
   return traits;
 }
 
-/// Runs a job in which each of the pool's driver calls fails if `fails` says so.
-Activity run_job(std::uint64_t seed, int steps, const std::function<bool()>& fails) {
+/// Runs a job in which each of the pool's driver calls fails if `fails` says so. The steps of a
+/// repeat have been checked before, up to its first failure.
+Activity run_job(std::uint64_t seed, int steps, const std::function<bool()>& fails,
+                 bool is_repeat = false) {
   Rig rig(traits_for(seed), {.fences = seed % 7 != 6});
   RandomJob job(rig, {.seed = seed, .has_external_stream = seed % 4 == 3});
+  bool has_failed = false;
   rig.device->set_saboteur([&](std::string_view) {
-    if (RandomJob::in_pool && fails()) throw DriverError("injected");
+    if (!RandomJob::in_pool || !fails()) return;
+    has_failed = true;
+    throw DriverError("injected");
   });
   try {
     for (int step = 0; step < steps; ++step) {
       job.step();
-      rig.pool.check_invariants();
+      if (has_failed || !is_repeat) rig.pool.check_invariants();
     }
     job.finish();
     rig.device->set_saboteur({});
@@ -48,7 +53,7 @@ void fail_calls_in_turn(std::uint64_t seed, int first) {
   EXPECT(total > 200);
   for (int doomed = first; doomed < total; doomed += 2) {
     int calls = 0;
-    run_job(seed, 200, [&] { return calls++ == doomed; });
+    run_job(seed, 200, [&] { return calls++ == doomed; }, true);
   }
 }
 
