@@ -3,6 +3,7 @@
 
 PYTHON ?= python3
 OPERATIONS ?= 10000000
+RELEASES ?= 2.11.0 2.12.1 2.13.0 2.14.1
 VENV := build/venv
 RUN := $(VENV)/bin/python
 
@@ -10,18 +11,18 @@ RUN := $(VENV)/bin/python
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
 
-BASE := 'torch>=2.11,<2.15' rich setuptools $(if $(shell command -v ninja),,ninja)
+BASE := 'torch>=2.11.dev0,<2.15' rich setuptools $(if $(shell command -v ninja),,ninja)
 TEST := $(BASE) pytest numpy matplotlib hypothesis
 NEED = @$(PYTHON) scripts/make_venv.py $(VENV)
 
-.PHONY: demo test test-gpu stress bench lint clean
+.PHONY: demo test test-gpu stress bench lint wheel clean
 
 demo:
 	$(NEED) $(BASE)
 	@$(RUN) -m benchmarks.demo
 
 test:
-	$(NEED) $(TEST) ipython pytest-xdist
+	$(NEED) $(TEST) ipython pytest-xdist uv
 	OMP_NUM_THREADS=1 $(RUN) -m pytest -n logical --maxprocesses 4 --maxschedchunk 8 $(ARGS)
 
 test-gpu:
@@ -41,6 +42,9 @@ bench:
 lint:
 	$(NEED) $(TEST) ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5 clang-tidy==23.1.7
 	$(RUN) scripts/lint.py
+
+wheel:
+	$(PYTHON) scripts/make_wheel.py build/wheel $(RELEASES)
 
 clean:
 	rm -rf build dist *.egg-info

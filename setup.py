@@ -1,10 +1,12 @@
 """Ships the C++ sources and, where the build can see a supported PyTorch, a binary for it.
 
 pip's isolated build cannot see the PyTorch that will run the package, so it ships sources alone
-and they compile on first use. `pip install --no-build-isolation .` compiles at once.
+and they compile on first use. `pip install --no-build-isolation .` compiles at once, and
+`make wheel` names the binaries to ship in TORCH_POOL_BINARIES.
 """
 
 import importlib.util
+import os
 import runpy
 import shutil
 from pathlib import Path
@@ -14,6 +16,7 @@ from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
 BUILD = runpy.run_path(str(ROOT / "torch_pool" / "_loader" / "cache.py"))
+BINARIES = [each for each in os.environ.get("TORCH_POOL_BINARIES", "").split(os.pathsep) if each]
 PRECOMPILE = importlib.util.find_spec("torch") is not None and not BUILD["unsupported_torch"]()
 
 
@@ -25,13 +28,13 @@ class BuildWithSources(build_py):  # type: ignore[misc]
         if self.editable_mode:
             return
         shutil.copytree(ROOT / "csrc", package / "csrc")
-        if PRECOMPILE:
-            shutil.copy(BUILD["cached_binary"](), package)
+        for binary in BINARIES or ([BUILD["cached_binary"]()] if PRECOMPILE else []):
+            shutil.copy(binary, package)
 
 
 class MaybeBinary(Distribution):  # type: ignore[misc]
     def has_ext_modules(self) -> bool:
-        return PRECOMPILE
+        return PRECOMPILE or bool(BINARIES)
 
 
 setup(cmdclass={"build_py": BuildWithSources}, distclass=MaybeBinary)

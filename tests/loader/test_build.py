@@ -3,13 +3,17 @@
 import contextlib
 import errno
 import fcntl
+import importlib.metadata
 import json
 import os
+import re
+import shlex
 import signal
 import subprocess
 import sys
 import time
 import types
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +26,7 @@ from torch_pool._loader.extension import native
 
 LOAD = "from torch_pool._loader.extension import native; print(native().__file__)"
 REPLAY = ["replay", "offload_streams", "--simulate", "--json"]
+INSTALLING = (ROOT / "docs/installing.md").read_text()
 STAND_IN = """
 import os, pathlib, signal, sys, time
 signal.alarm(60)
@@ -97,6 +102,15 @@ def test_a_python_that_keeps_the_gil_off_is_refused(monkeypatch):
             extension._load_once.__wrapped__()
 
 
+def test_a_build_reports_its_steps(quick_builds):
+    cache.COMPILER.write_text(
+        f"print('[1/2] c++ a', 'a warning', '[2/2] c++ b', sep='\\n'){STAND_IN}"
+    )
+    steps = []
+    cache.cached_binary(show=lambda *step: steps.append(step))
+    assert steps == [(1, 2), (2, 2)]
+
+
 def test_headers_of_another_cuda_release_are_passed_over(tmp_path, monkeypatch):
     def headers(name, version=None, crt=False):
         (tmp_path / name / "crt").mkdir(parents=True)
@@ -122,6 +136,41 @@ def test_an_installed_package_runs_its_own_binary(installed, tmp_path):
     result = run(site / "bin/torch-pool", *REPLAY, env=env, cwd=installed["cwd"])
     assert json.loads(result.stdout)["fits"]
     assert not list(tmp_path.iterdir())
+
+
+def test_installing_accepts_any_pytorch_and_the_package_accepts_prereleases(installed, monkeypatch):
+    (package,) = importlib.metadata.distributions(path=[installed["env"]["PYTHONPATH"]])
+    assert [each for each in package.requires if each.startswith("torch")] == ["torch"]
+    monkeypatch.setattr(torch, "__version__", "2.11.0a0+a6c236b.nv26.2")
+    assert cache.unsupported_torch() is None
+
+
+def test_a_wheel_ships_the_binaries_that_it_is_given_and_needs_no_compiler(slow, project, tmp_path):
+    other = tmp_path / "native-2.99.0-0-0.so"
+    other.write_bytes(b"for another release")
+    env = {"PYTHONPATH": "", "TORCH_POOL_BINARIES": f"{other}{os.pathsep}{native().__file__}"}
+    pip = [sys.executable, "-m", "pip"]
+    run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, project, env=env)
+    (wheel,) = tmp_path.glob("*-cp3*-linux_*.whl")
+    site = tmp_path / "site"
+    run(*pip, "install", "--no-deps", "--target", site, wheel, env={"PYTHONPATH": ""})
+    env = {"PYTHONPATH": str(site), "CXX": "none", "TORCH_EXTENSIONS_DIR": str(tmp_path / "cache")}
+    assert python(LOAD, env=env, cwd=tmp_path).stdout.startswith(str(site))
+    assert (site / "torch_pool" / other.name).exists()
+
+
+@pytest.mark.parametrize("tool", ["pip", "uv pip"])
+def test_the_documented_way_to_compile_while_installing_works(slow, project, tmp_path, tool):
+    """The environment is new but for PyTorch, so its setuptools is as old as Python's own."""
+    venv.create(tmp_path / "new", symlinks=True, with_pip=True)
+    (packages,) = tmp_path.glob("new/lib/*/site-packages")
+    (packages / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
+    recipe = re.search(r"(pip install .*)\n(pip install --no-build-isolation \.)", INSTALLING)
+    path = os.pathsep.join([str(tmp_path / "new/bin"), *compiler.script_folders(), os.defpath])
+    env = {"PATH": path, "VIRTUAL_ENV": str(tmp_path / "new"), "PYTHONPATH": ""}
+    for line in recipe[1], f"{recipe[2]} --no-deps":
+        run(*shlex.split(line.replace("pip", tool, 1), comments=True), env=env, cwd=project)
+    assert list(packages.glob("torch_pool/native-*.so"))
 
 
 def kill_session(leader):

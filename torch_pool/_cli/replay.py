@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from torch_pool._cli.snapshot_notes import about_snapshot
-from torch_pool._cli.terminal import print_table, progress
+from torch_pool._cli.terminal import print_table
 from torch_pool._control.stats import (
     Stats,
     format_activity,
@@ -24,6 +24,7 @@ from torch_pool._core.gpus import missing_cuda
 from torch_pool._core.settings import parse_assignments, to_native
 from torch_pool._core.sizes import GIB, MIB, Size, format_size, parse_limit
 from torch_pool._loader.extension import native
+from torch_pool._loader.progress import progress
 from torch_pool._tracing import jobs
 from torch_pool._tracing.jobs import Job
 
@@ -62,11 +63,11 @@ class Conditions:
         self, job: Job, label: str = "Replaying", portrays: bool = False
     ) -> _native.ReplayResult:
         """The native result of one replay, on a pool of its own."""
-        with progress(label, len(job.trace)) as show:
+        with progress(label) as show:
             calls = itertools.count(1)
 
             def advance(done: int) -> None:
-                show(done)
+                show(done, len(job.trace))
                 # Each live block takes memory, and the kernel would end the process silently.
                 if next(calls) % _CALLS_PER_LOOK == 0 and native().available_host_memory() < _SPARE:
                     raise MemoryError

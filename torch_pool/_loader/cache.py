@@ -10,6 +10,7 @@ import functools
 import glob
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,11 @@ COMPILER = PACKAGE / "_loader" / "compiler.py"
 SUPPORTED_TORCH = ((2, 11), (2, 14))
 # No build takes so many seconds, even by the clock of another machine.
 _ABANDONED_AFTER = 24 * 3600
+# Ninja starts a line so when it has finished a step.
+_STEP = re.compile(r"\[(\d+)/(\d+)\] ")
+
+# Hears how many of a build's steps are done, and how many there are.
+Show = Callable[[int, int], None]
 
 
 def source_folder() -> Path:
@@ -72,7 +78,9 @@ def existing_binary(works: Callable[[Path], bool] = Path.exists) -> Path | None:
     return None
 
 
-def cached_binary(works: Callable[[Path], bool] = Path.exists) -> Path:
+def cached_binary(
+    works: Callable[[Path], bool] = Path.exists, show: Show = lambda done, total: None
+) -> Path:
     """Build into the cache, unless another process has meanwhile built one that `works`."""
     if reason := unsupported_torch():
         raise RuntimeError(reason)
@@ -84,7 +92,7 @@ def cached_binary(works: Callable[[Path], bool] = Path.exists) -> Path:
             # when its holder dies, so a killed build blocks nobody.
             with contextlib.suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            return existing_binary(works) or _build_in(folder)
+            return existing_binary(works) or _build_in(folder, show)
     except OSError as error:
         raise RuntimeError(
             f"torch_pool cannot build in {folder}: {error}."
@@ -92,22 +100,22 @@ def cached_binary(works: Callable[[Path], bool] = Path.exists) -> Path:
         ) from error
 
 
-def _build_in(folder: Path) -> Path:
+def _build_in(folder: Path, show: Show) -> Path:
     for build in folder.glob("native-*.build-*"):
         with contextlib.suppress(OSError):  # It may have ended just now, or be another user's.
             if time.time() - build.stat().st_mtime > _ABANDONED_AFTER:
                 shutil.rmtree(build)
     binary = folder / f"{binary_prefix()}-{uuid.uuid4().hex[:8]}.so"
-    compile_to(binary)
+    _compile_to(binary, show)
     return binary
 
 
-def compile_to(binary: Path) -> None:
+def _compile_to(binary: Path, show: Show) -> None:
     """Compile in a private folder. The binary appears whole or not at all."""
     print(f"torch_pool: compiling {binary.name}; this happens once", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory(prefix=f"{binary.stem}.build-", dir=binary.parent) as folder:
         # A process of its own, because this one may be in the middle of `import torch`.
-        result = subprocess.run(
+        with subprocess.Popen(
             [sys.executable, str(COMPILER), str(source_folder()), folder],
             env=os.environ | {"TORCH_POOL": "", "PYTHONPATH": os.pathsep.join(_import_path())},
             stdin=subprocess.DEVNULL,
@@ -115,10 +123,15 @@ def compile_to(binary: Path) -> None:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            check=False,
-        )
-        if result.returncode != 0:
-            raise RuntimeError(f"torch_pool could not be compiled:\n{result.stdout[-6000:]}")
+        ) as child:
+            output = ""
+            for line in child.stdout or ():
+                if step := _STEP.match(line):
+                    show(int(step[1]), int(step[2]))
+                else:
+                    output += line
+        if child.returncode != 0:
+            raise RuntimeError(f"torch_pool could not be compiled:\n{output[-6000:]}")
         built = Path(folder, "_native.so")
         with built.open("rb") as file:
             os.fsync(file.fileno())

@@ -11,6 +11,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fvisibility=hidden", "-fno-plt"]
+# Small layers share a unit too. `pool` stays alone, because a hit inlines all that it can see.
+_UNITS = dict.fromkeys(("base", "heap", "ledger", "order", "pages", "pinned", "sim"), "lower")
+_UNITS |= dict.fromkeys(("cooperation", "guard", "share", "trace"), "upper")
 
 
 class ToolchainError(Exception):
@@ -106,6 +109,7 @@ def compile_extension(name: str, files: Sequence[Path], include: Path, folder: P
         build_directory=str(folder),
         with_cuda=False,
         is_python_module=False,
+        verbose=True,  # The caller follows the build by ninja's lines.
     )
 
 
@@ -117,7 +121,8 @@ def join_layers(sources: Path, folder: Path) -> list[Path]:
     for file in sorted(sources.glob("*/*.cpp")):
         layer = file.parent.name
         if torch.version.cuda is not None or not (layer == "torch" or file.match("cuda_*")):
-            layers[layer] = layers.get(layer, "") + f'#include "{layer}/{file.name}"\n'
+            unit = _UNITS.get(layer, layer)
+            layers[unit] = layers.get(unit, "") + f'#include "{layer}/{file.name}"\n'
     for layer, text in layers.items():
         (folder / f"{layer}.cpp").write_text(text)
     return [folder / f"{layer}.cpp" for layer in sorted(layers, reverse=True)]

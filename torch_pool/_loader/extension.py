@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from torch_pool._loader import cache
+from torch_pool._loader.progress import progress
 
 if TYPE_CHECKING:
     from torch_pool import _native
@@ -32,7 +33,10 @@ def native() -> _native.Module:
 def _load_once() -> _native.Module:
     if reason := _missing_gil():
         raise RuntimeError(reason)
-    module = _load(cache.existing_binary(_loads) or cache.cached_binary(_loads))
+    if (binary := cache.existing_binary(_loads)) is None:
+        with progress("Compiling torch_pool") as show:
+            binary = cache.cached_binary(_loads, show)
+    module = _load(binary)
     if hasattr(module, "shut_down"):
         atexit.register(module.shut_down)
     return module
