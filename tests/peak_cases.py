@@ -47,8 +47,9 @@ def test_the_first_line_names_a_planted_peak_and_the_remedy_saves_what_it_says(d
 
 def test_it_gives_the_moment_and_adds_up_repeated_layers(device):
     peak = peak_of(deep_model(device), device)
-    assert (peak.moment.phase, peak.moment.module) == ("backward", "Stack.layers.15.down")
-    assert peak.moment.operator == "AddmmBackward0"
+    # Which of the last layer's nodes has the peak depends on the device's own temporaries.
+    assert (peak.moment.phase, peak.moment.operator) == ("backward", "AddmmBackward0")
+    assert peak.moment.module in ("Stack.layers.15.down", "Stack.layers.15.up")
     assert "planted_peaks.py" in peak.moment.line
     rows = {each.name: each for each in peak.owners}
     up = rows["activations saved in `Stack.layers[*].up`"]

@@ -17,6 +17,7 @@ Kind: TypeAlias = Literal[
     "graph",
     "activations",
     "temporary",
+    "workspace",
     "cycle",
     "notebook",
     "traceback",

@@ -9,7 +9,12 @@ from torch_pool._peaks.step import Block, Step
 
 # A classifier with fewer classes than this is no language model.
 _SMALLEST_VOCABULARY = 4096
-_NEEDED = ("parameters", "gradients", "optimizer")
+_NEEDED = {
+    "parameters": "weights",
+    "gradients": "gradients",
+    "optimizer": "optimizer state",
+    "workspace": "workspaces of libraries",
+}
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ def _group_of(step: Step, block: Block) -> str:
             return "activations saved for the backward pass"
         return "activations saved for a backward pass that never came, as without torch.no_grad()"
     if block.kind in _NEEDED:
-        return "gradients" if block.kind == "gradients" else "optimizer state"
+        return _NEEDED[block.kind]
     if block.made.phase == "no_grad" and block.made.module:
         return "temporaries of evaluation, which grow with its batch"
     if block.kind == "variable":

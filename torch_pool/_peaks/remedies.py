@@ -77,7 +77,7 @@ def _shrunk(blocks: Iterable[Block], share: float) -> Iterator[_Saving]:
 
 
 def _follows_batch(step: Step, block: Block) -> bool:
-    is_fixed = block.kind == "gradients" or block.made.phase == "optimizer"
+    is_fixed = block.kind in ("gradients", "workspace") or block.made.phase == "optimizer"
     return not is_fixed and not step.is_like_a_parameter(block)
 
 

@@ -32,6 +32,8 @@ def _row_of(step: Step, block: Block) -> Owner:
     of_operator = f"of {made.operator}" if made.operator else "between operators"
     if block is step.failed:
         name = "the request that failed"
+    elif block.kind == "workspace":
+        name = "workspaces that libraries such as cuBLAS keep"
     elif block.kind == "gradients":
         name = "the gradients that this block made"
     elif made.phase == "optimizer":

@@ -49,6 +49,7 @@ class Block:
     shape: tuple[int, ...]
     dtype: str
     maker: str
+    in_operator: bool
     kind: Kind = "temporary"
     earlier: Owner | None = None  # Its owner, if it was live at the start.
 
@@ -63,9 +64,12 @@ class Step:
         edges = itertools.pairwise([*self._in_backward, False])
         # The last moment of each backward pass.
         self.backward_ends = [at for at, (now, then) in enumerate(edges) if now and not then]
-        moments, start = _moments_of(log, list(sites.numbers)), Moment(phase="start")
+        calls, start = log.calls(), Moment(phase="start")
+        moments = _moments_of(calls, list(sites.numbers))
         self.blocks = [
-            Block(size, born, freed, start if call is None else moments[call], *described)
+            Block(size, born, freed, start, *described, in_operator=False)
+            if call is None
+            else Block(size, born, freed, moments[call], *described, bool(calls[call][0]))
             for size, call, born, freed, *described in log.allocations()
         ]
         self.failed = self.blocks[-1] if log.has_failed() else None
@@ -94,9 +98,11 @@ class Step:
         end, phase = self.backward_after(block), block.made.phase
         if block is self.failed:
             return "temporary"
+        is_kept = block.freed == len(self.live)
+        if is_kept and block.in_operator and not block.dtype:
+            return "workspace"  # No operator has returned it.
         if phase == "backward":
             return "gradients" if end is not None and block.freed > end else "temporary"
-        is_kept = block.freed == len(self.live)
         if phase == "optimizer":
             is_state = is_kept and (self.failed is None or block.made != self.moment)
             return "optimizer" if is_state else "temporary"
@@ -113,9 +119,8 @@ class Step:
         return "variable" if outlasts_backward or (is_kept and not self.failed) else "temporary"
 
 
-def _moments_of(log: _native.StepLog, sites: list[Site]) -> list[Moment]:
+def _moments_of(calls: list[tuple[str, str, int, int, bool]], sites: list[Site]) -> list[Moment]:
     """One for each call. A node of the backward pass is placed where the forward pass made it."""
-    calls = log.calls()
     forward = [(sequence, site) for _, node, sequence, site, _ in calls if not node]
     moments = []
     for name, node, sequence, number, needs_gradients in calls:
