@@ -7,6 +7,8 @@ namespace {
 
 /// Below this, starting threads and reading the host's figures cost what registering would save.
 constexpr Bytes kLargeBuffer = 16 * kMiB;
+/// `cuMemHostAlloc` packs buffers into pieces of this size, at multiples of only 512 bytes.
+constexpr Bytes kPiece = 2 * kMiB;
 
 }  // namespace
 
@@ -17,12 +19,13 @@ std::optional<Address> CudaPinner::allocate(Bytes size, PinOptions options) {
   const bool is_large = size >= kLargeBuffer;
   // Faulting in more than there is would wake the kernel's killer.
   if (is_large && size > read_host_memory().free) return std::nullopt;
+  // Direct reads and writes of files need large buffers to start on a page of the system.
+  const bool maps = registers_ && (is_large || (size > kPiece / 2 && size % kPiece != 0));
   unsigned flags = options.portable ? CU_MEMHOSTALLOC_PORTABLE : 0;
   flags |= options.mapped ? CU_MEMHOSTALLOC_DEVICEMAP : 0;
   if (options.write_combined) {
     flags |= CU_MEMHOSTALLOC_WRITECOMBINED;
-  } else if (const auto start =
-                 registers_ && is_large ? map_and_register(size, flags) : std::nullopt) {
+  } else if (const auto start = maps ? map_and_register(size, flags) : std::nullopt) {
     return start;
   }
   void* start = nullptr;

@@ -32,9 +32,11 @@ class Pool {
 
   /// Throws `OutOfMemory`.
   [[nodiscard]] Receipt allocate(const Request& request);
-  /// Whether a free block of the request's stream fits.
-  [[nodiscard]] bool would_hit(const Request& request) {
-    return find_hit(arena_.lock(), request) != nullptr;
+  /// The size of the free block that a request would hit, or `kUnlimited` if it would miss.
+  [[nodiscard]] Bytes size_of_hit(const Request& request) {
+    const ArenaLock lock = arena_.lock();
+    const Block* block = find_hit(lock, request);
+    return block != nullptr ? block->size : kUnlimited;
   }
   /// Allocates at an address that is free in the request's pool, or throws `Error`.
   [[nodiscard]] Receipt allocate_at(Address address, const Request& request);

@@ -58,21 +58,21 @@ void LateAllocator::adopt(c10::StorageImpl& storage) {
 }
 
 // The free parts of the stock allocator's segments count against the budget, and cannot go back to
-// the device. So they are used before the pool grows, as the stock allocator would have used them.
+// the device. So they are used as the stock allocator would have: where they are the best fit.
 void* LateAllocator::allocate_on(Device device, Stream stream, size_t size) {
   if (size == 0) return nullptr;
   predecessor_.catch_up();
   if (void* routed = predecessor_.allocate_if_routed(device, handle_of(stream), size))
     return routed;
   const Request request = ours_.request_for(stream, size);
-  if (ours_.is_caching() && predecessor_.has_gaps_for(device, size) &&
-      !devices_.pool(device).would_hit(request)) {
-    if (void* in_gap = predecessor_.allocate_in_gap(device, request)) return in_gap;
+  if (ours_.is_caching() && predecessor_.has_gaps_for(device, size)) {
+    const Bytes rival = devices_.pool(device).size_of_hit(request);
+    if (void* in_gap = predecessor_.allocate_in_gap(device, request, rival)) return in_gap;
   }
   try {
     return ours_.serve(device, stream, size);
   } catch (const OutOfMemory& error) {
-    if (void* in_gap = predecessor_.allocate_in_gap(device, request)) return in_gap;
+    if (void* in_gap = predecessor_.allocate_in_gap(device, request, kUnlimited)) return in_gap;
     ours_.raise(error);
   }
 }

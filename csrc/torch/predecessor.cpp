@@ -162,10 +162,10 @@ bool Predecessor::has_gaps_for(Device device, Bytes size) {
   return current_gaps(device).total_for(size) >= (is_small ? kSmallGapsWorthUsing : size);
 }
 
-void* Predecessor::allocate_in_gap(Device device, const Request& request) {
+void* Predecessor::allocate_in_gap(Device device, const Request& request, Bytes below) {
   cudaStream_t stream = handle_of(request.caller.stream);
   if (request.region != nullptr || pools_.is_routed(device, stream)) return nullptr;
-  if (!current_gaps(device).fits(request)) return nullptr;
+  if (!current_gaps(device).fits(request, below)) return nullptr;
   try {
     return stock_.raw_alloc_with_stream(request.size, stream);
   } catch (const c10::OutOfMemoryError&) {

@@ -34,8 +34,8 @@ class Predecessor {
   [[nodiscard]] void* allocate_if_routed(Device device, cudaStream_t stream, std::size_t size);
   /// Whether the free bytes inside its segments are enough to be used before the pool grows.
   [[nodiscard]] bool has_gaps_for(Device device, Bytes size);
-  /// Null unless the request fits into the free part of one of its segments.
-  [[nodiscard]] void* allocate_in_gap(Device device, const Request& request);
+  /// Null unless the request fits into a free part of one of its segments, smaller than `below`.
+  [[nodiscard]] void* allocate_in_gap(Device device, const Request& request, Bytes below);
   void record_stream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream);
 
   /// Of both allocators together.

@@ -75,14 +75,14 @@ bool StockGaps::apply(const caching::TraceEntry& entry) {
   return true;
 }
 
-bool StockGaps::fits(const Request& request) {
+bool StockGaps::fits(const Request& request, Bytes below) {
   const bool wants_plain =
       request.backing == Backing::plain || request.plain_for == PlainFor::all_but_regions;
   const std::scoped_lock lock(mutex_);
   if (is_outdated_ || (wants_plain && has_mapped_pages_)) return false;
   const Block* gap =
       heaps_->at(index_of(request.size)).best_fit(block_size(request.size), request.caller.stream);
-  return gap != nullptr && !gap->fills_its_range();
+  return gap != nullptr && gap->size < below && !gap->fills_its_range();
 }
 
 }  // namespace torch_pool

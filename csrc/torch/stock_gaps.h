@@ -24,9 +24,9 @@ class StockGaps {
 
   /// The free bytes among the segments that serve requests of this size. Takes no lock.
   [[nodiscard]] Bytes total_for(Bytes size) const { return totals_.at(index_of(size)); }
-  /// Whether the stock allocator would put the request in a segment that is partly in use. One
+  /// Whether the stock allocator would put the request in a gap smaller than `below`. A segment
   /// that is wholly free is left alone, because it can go back to the device.
-  [[nodiscard]] bool fits(const Request& request);
+  [[nodiscard]] bool fits(const Request& request, Bytes below);
 
  private:
   using Heaps = std::array<Heap, 2>;

@@ -22,15 +22,15 @@ STARTS = {
 
 
 def results(start, ranks, *arguments):
-    """What each rank printed, and the values that NCCL found for NCCL_GRAPH_REGISTER."""
+    """What each rank printed, and the value of NCCL_GRAPH_REGISTER that NCCL would find in each."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     variables, flags = STARTS[start]
-    env = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "ENV"}
+    env = {"NCCL_SOCKET_IFNAME": "lo"}
     program = ROOT / "tests/gpu/programs/several_gpus.py"
     output = run(*torchrun, program, *arguments, *flags, env=env | variables, timeout=300).stdout
-    found = re.findall(r"NCCL_GRAPH_REGISTER set by environment to (\d)", output)
-    return json.loads(re.search(r"results: (.*}\])", output)[1]), found
+    printed = json.loads(re.search(r"results: (.*}\])", output)[1])
+    return printed, [rank.pop("graph_register") for rank in printed]
 
 
 def expect_the_same(stock, ours, scenarios):

@@ -68,7 +68,7 @@ def free_space_in_old_segments():
         assert (in_pool(), torch.cuda.memory_allocated()) == (1000, 3030 * MIB)
         assert all(each[-1] == 1 for each in (kept, early, beside, late))
         del early, beside, late
-    torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # Or `early` would split the block of `late`, on any allocator.
     torch.cuda.reset_peak_memory_stats()
     with torch.cuda.stream(torch.cuda.Stream()):
         ones(800)
@@ -76,6 +76,17 @@ def free_space_in_old_segments():
     assert torch.cuda.max_memory_allocated() == 1530 * MIB
     del kept
     assert ones(3000)[-1] == 1
+
+
+def the_best_fit_of_both_allocators():
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(1700 * MIB / total)
+    ones(600)
+    _kept = ones(100)
+    torch_pool.enable()
+    ones(1000)
+    _in_the_gap, _in_the_pool = ones(400), ones(1000)
+    assert in_pool() == 1000
 
 
 def free_space_among_small_tensors():

@@ -5,6 +5,7 @@ of both allocators are equal bit for bit. With `--one-gpu` the ranks share a GPU
 torch_pool is enabled once NCCL has started.
 """
 
+import ctypes
 import hashlib
 import json
 import os
@@ -124,6 +125,9 @@ def main():
         torch_pool.enable(slack=0)
     results = {name: list(globals()[name]()) for name in sys.argv[1:] if name[0] != "-"}
     results["moved"] = torch_pool.is_enabled() and torch_pool.stats().pages_moved > 0
+    # Over sockets NCCL never comes to read it, so its log does not tell.
+    getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
+    results["graph_register"] = (getenv(b"NCCL_GRAPH_REGISTER") or b"").decode()
     everyone = [None] * RANKS
     dist.all_gather_object(everyone, results | {"allocator": torch.cuda.get_allocator_backend()})
     if RANK == 0:

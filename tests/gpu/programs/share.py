@@ -201,7 +201,7 @@ def stopped_keeper():
         print(sending.is_alive())
     sending.join()
     os.kill(keeper, signal.SIGKILL)
-    while Path(f"/proc/{keeper}/cwd").exists():
+    while os.path.exists(f"/proc/{keeper}/cwd"):
         time.sleep(0.001)
     print(hand_over(torch.ones(16 * MIB, device="cuda")))
     receiver.kill()

@@ -7,6 +7,7 @@ from support import python
 SCENARIOS = ["statistics", "budget", "old_tensors", "graphs_and_their_memory", "mem_pool"]
 SCENARIOS += ["compiled", "training", "sharing", "during_a_capture"]
 SCENARIOS += ["free_space_in_old_segments", "free_space_among_small_tensors"]
+SCENARIOS += ["the_best_fit_of_both_allocators"]
 USE = "import torch, torch_pool; tensor = torch.ones(8, device='cuda')\n"
 
 
