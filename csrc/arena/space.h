@@ -77,12 +77,14 @@ struct Space : std::enable_shared_from_this<Space> {
     return *loans_;
   }
 
-  /// The main space's blocks that have a page to themselves. No hit looks there either. See Note
+  /// The main space's blocks that lie within one page each. No hit looks there either. See Note
   /// [Private pages].
   [[nodiscard]] Area& private_page_area() {
     if (!private_pages_) add_area(private_pages_, Backing::paged, SizeClass::large);
     return *private_pages_;
   }
+  /// Whether it ever had any.
+  [[nodiscard]] bool has_private_pages() const { return private_pages_ != nullptr; }
   [[nodiscard]] bool has_private_pages(const Heap& heap) const {
     return &heap == private_pages_.get();
   }

@@ -17,6 +17,11 @@ Bytes margin_for(const PlanLimits& limits) {
   return std::max(limits.page, PageSizes::kUsualLargest);
 }
 
+bool suits_private_page(const Miss& miss) {
+  return miss.space->is_main() && miss.area->backing == Backing::paged &&
+         miss.area->size_class == SizeClass::large;
+}
+
 Decision or_refuse(std::optional<BackingPlan> plan) {
   if (plan) return std::move(*plan);
   return decision::Refuse{};
@@ -56,22 +61,24 @@ Decision Planner::for_request(const Miss& miss) {
 }
 
 bool Planner::is_regrowing(const Miss& miss) const {
-  return regrowth_.is_under_way() && !page_sizes_.is_chosen() && miss.space->is_main() &&
-         miss.area->backing == Backing::paged && miss.area->size_class == SizeClass::large;
+  return regrowth_.is_under_way() && !page_sizes_.is_chosen() && suits_private_page(miss);
 }
 
-Block* Planner::idle_private_page(const Miss& miss) const {
-  if (!is_regrowing(miss)) return nullptr;
+Block* Planner::in_private_page(const Miss& miss) const {
+  if (!suits_private_page(miss) || !miss.space->has_private_pages()) return nullptr;
   Block* block = miss.space->private_page_area().best_fit(miss.size, miss.caller.stream);
-  return block != nullptr && block->size == round_up(miss.size, granularity_) ? block : nullptr;
+  // The rest of a page that is in use is of no good to anything else.
+  if (block == nullptr || table_.whole_pages_in(block->range()).size == 0) return block;
+  const bool suits = block->size == round_up(miss.size, granularity_) || regrowth_.may_split();
+  return is_regrowing(miss) && suits ? block : nullptr;
 }
 
 Decision Planner::with_private_page(const Miss& miss) {
-  const std::optional<Bytes> room =
-      room_for(miss, regrowth_.knows_limit() ? miss.size + granularity_ : kUnlimited);
+  const Bytes segment = round_up(segment_size(miss.size), granularity_);
+  const std::optional<Bytes> room = room_for(miss, regrowth_.knows_limit() ? segment : kUnlimited);
   if (!room) return decision::AskDevice{};
   if (!regrowth_.knows_limit()) regrowth_.set_limit(arena_.ledger().held() + *room);
-  const Bytes page = regrowth_.private_page_for(miss.size);
+  const Bytes page = regrowth_.may_split() ? segment : regrowth_.private_page_for(miss.size);
   if (page == 0 || page > *room || !miss.may_borrow ||
       (moves_.has_chosen_slack() && page > allowance_for(miss))) {
     return decision::Refuse{};
@@ -88,16 +95,17 @@ Decision Planner::with_private_page(const Miss& miss) {
 }
 
 Bytes Planner::private_pages_to_release(const Miss& miss) {
-  if (miss.area->backing != Backing::paged) return 0;
-  const auto areas = arena_.spaces().main().areas(Backing::paged);
-  const bool any_is_idle = std::ranges::any_of(areas, [](const Area* area) {
-    return has_private_pages(*area) && area->streams_with_free_blocks() > 0;
-  });
-  if (!any_is_idle) return 0;
+  Space& main = arena_.spaces().main();
+  if (miss.area->backing != Backing::paged || !main.has_private_pages()) return 0;
   const Bytes allowed = regrowth_.is_under_way() && !moves_.has_chosen_slack()
                             ? surplus(regrowth_.ceiling(), arena_.ledger().held())
                             : allowance_for(miss);
-  return miss.at_limit ? miss.size : surplus(miss.size, allowed);
+  const Bytes wanted = miss.at_limit ? miss.size : surplus(miss.size, allowed);
+  const auto is_idle = [&](const Block* block) {
+    return table_.whole_pages_in(block->range()).size > 0;
+  };
+  const Area& area = main.private_page_area();
+  return wanted > 0 && std::ranges::any_of(area.free_blocks(granularity_), is_idle) ? wanted : 0;
 }
 
 Decision Planner::with_segment(const Miss& miss) {

@@ -55,8 +55,8 @@ class Planner {
   [[nodiscard]] Point point_of(Bytes size) const;
   [[nodiscard]] const PageSizes& page_sizes() const { return page_sizes_; }
 
-  /// An idle private page that suits the request, or null.
-  [[nodiscard]] Block* idle_private_page(const Miss& miss) const;
+  /// A free block in a private page that suits the request, or null.
+  [[nodiscard]] Block* in_private_page(const Miss& miss) const;
   /// The cheapest place for a request.
   [[nodiscard]] Decision for_request(const Miss& miss);
   /// New pages of the smallest size, which can serve any request later.

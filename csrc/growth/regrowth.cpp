@@ -14,6 +14,8 @@ struct RegrowthTuning {
   Bytes steps_to_forget = 16;
   /// A step that runs this many times as long as the recent ones is something else.
   double longest_step = 4;
+  /// Pages that are split strand about a tenth, so the job must be this far from its limit.
+  double fullest_to_split = 0.75;
   /// The stock allocator gives a segment of its own to a request from this size up.
   Bytes least_private = 10 * kMiB;
   /// A smaller block that spans two such pages keeps 1.2 times the stock allocator's 20 MiB.
@@ -53,7 +55,13 @@ bool Regrowth::is_under_way() const {
 }
 
 void Regrowth::set_limit(Bytes limit) {
+  limit_ = limit;
   spare_ = surplus(limit, need_ + (need_ / kRegrowth.need_per_margin)) / 2;
+}
+
+bool Regrowth::may_split() const {
+  const Bytes most = std::max(need_, stats_.held_bytes.all.current);
+  return static_cast<double>(most) <= kRegrowth.fullest_to_split * static_cast<double>(limit_);
 }
 
 Bytes Regrowth::private_page_for(Bytes size) const {
@@ -72,6 +80,7 @@ Bytes Regrowth::shared_page() const {
 }
 
 Bytes Regrowth::ceiling() const {
+  if (may_split()) return kUnlimited;
   const Bytes need = std::max(need_, stats_.active_bytes.all.current);
   return need + wasted_ + (need / kRegrowth.need_per_idle);
 }

@@ -10,10 +10,10 @@ namespace torch_pool {
 /// back. Not thread-safe.
 ///
 /// Note [Private pages]. Such a job would spend most of its time making small pages. Large pages
-/// that blocks share are no answer: nothing says which blocks will outlive the step, and each that
-/// does keeps its whole page. So a large block gets one page of just its size, in a heap where no
-/// hit looks. That page only ever serves blocks of the same size, and so can strand no more than
-/// the stock allocator's segment for the block would.
+/// that any blocks share are no answer: nothing says which blocks will outlive the step, and each
+/// that does keeps its whole page. So the job gets *private* pages of the sizes of the stock
+/// allocator's segments, in a heap where no hit looks and no block spans two. They strand what
+/// those segments would. Near the limit that is too much, and each serves blocks of one size only.
 class Regrowth {
  public:
   Regrowth(const Stats& stats, Bytes granularity) : stats_(stats), granularity_(granularity) {}
@@ -28,7 +28,10 @@ class Regrowth {
   /// The methods below need to know, once in each step, the most that the pool could hold.
   [[nodiscard]] bool knows_limit() const { return spare_.has_value(); }
   void set_limit(Bytes limit);
-  /// The size of the private page for a request. Zero if it should share pages.
+  /// Whether there is room to use private pages as the stock allocator uses its segments: for any
+  /// block that fits, and for several at once.
+  [[nodiscard]] bool may_split() const;
+  /// Otherwise, the size of the private page for a request. Zero if it should share pages.
   [[nodiscard]] Bytes private_page_for(Bytes size) const;
   void note_private_page(Bytes size);
   /// The size of the pages that smaller requests share. Zero if they should get the usual ones.
@@ -50,6 +53,7 @@ class Regrowth {
   // Of the current step.
   double work_at_start_ = 0;
   std::optional<Bytes> spare_;  ///< The room that its pages may leave unused.
+  Bytes limit_ = 0;
   Bytes wasted_ = 0;
   Bytes created_ = 0;
   Bytes high_since_fence_ = 0;

@@ -27,7 +27,7 @@ MissPath::Outcome MissPath::take_free_block(Attempt& attempt) {
   ArenaLock lock = arena_.lock_present(*miss.space);
   Planner& planner = planner_(lock);
   Block* block = miss.area->best_fit(miss.size, stream);
-  if (block == nullptr) block = planner.idle_private_page(miss);
+  if (block == nullptr) block = planner.in_private_page(miss);
   if (block != nullptr) return attempt.served_with(lock->take(*block, miss.size, attempt.request));
   miss.point = planner.point_of(miss.size);
   if (take_loan(lock, attempt) == Outcome::served) return Outcome::served;

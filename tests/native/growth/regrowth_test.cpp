@@ -43,8 +43,34 @@ TEST(private_pages_waste_no_room_that_the_step_needs) {
   EXPECT_LE(500, pages_once_it_is_a_habit(rig, 11 * kMiB, 100));
 }
 
-TEST(a_private_page_serves_the_next_block_of_its_size_and_no_other) {
+TEST(with_room_a_step_takes_no_more_pages_than_the_stock_allocator_takes_segments) {
   Rig rig(16 * kGiB);
+  pages_once_it_is_a_habit(rig);
+  const std::uint64_t before = rig.activity().pages_created;
+  StockModel stock;
+  for (const Bytes size : {200, 3, 70, 9, 40, 250}) {
+    std::vector<std::pair<Range, StockModel::Id>> blocks(16);
+    for (auto& each : blocks) each = {rig.use(size * kMiB), stock.allocate(size * kMiB)};
+    for (const auto& [ours, stocks] : blocks) rig.free(ours), stock.free(stocks);
+    if (size == 40) EXPECT_EQ(rig.activity().pages_created - before, stock.segments_made());
+  }
+  rig.finish();
+}
+
+TEST(the_rest_of_a_private_page_is_used_after_the_habit_has_ended) {
+  Rig rig(8 * kGiB);
+  pages_once_it_is_a_habit(rig, kGiB, 2);
+  rig.free(rig.use(2 * kGiB));
+  rig.use(4 * kMiB);
+  rig.pool.trim({});
+  rig.pool.configure([](Settings& settings) { settings.budget = Quantity{2 * kGiB}; });
+  EXPECT_EQ(rig.held(), 2 * kGiB);
+  rig.use(2000 * kMiB);
+  rig.finish();
+}
+
+TEST(near_the_limit_a_private_page_serves_the_next_block_of_its_size_and_no_other) {
+  Rig rig(5 * kGiB);
   pages_once_it_is_a_habit(rig);
   const Range first = rig.use(64 * kMiB);
   rig.free(first);
