@@ -339,6 +339,49 @@ def test_threads_that_run_one_model_get_the_same_results(bench):
     assert len(bench.compare(job, 0.6)) == 16
 
 
+def test_two_passes_of_unequal_size_end(bench):
+    def job(where):
+        model = jobs.Stack(where, 64, 8)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(jobs.STEPS):
+            loss = sum(model(jobs.batch(model, rows)).square().mean() for rows in (4096, 6144))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.detach()
+
+    bench.compare(job, 0.5)
+
+
+def test_a_model_larger_than_the_budget_loads_and_runs(bench):
+    def job(where):
+        model = jobs.wide(torch.device("meta"), 24).to_empty(device=where)
+        for weight in model.parameters():
+            weight.data.copy_(torch.randn(weight.shape) / 32)
+        return jobs.inference(model)
+
+    last = bench.compare(job, 0.6)[-1]
+    assert last.offload_step_bytes >= 0.9 * last.offloaded_weight_bytes > 0
+
+
+def test_the_report_counts_what_spills_in_every_step(bench):
+    class Wasteful(torch.nn.Linear):
+        def forward(self, x):
+            torch.ones(48 * MIB, dtype=torch.uint8, device=x.device)
+            return super().forward(x)
+
+    model, x = Wasteful(8, 8, device=bench.where), torch.ones(8, device=bench.where)
+    model(x)
+    with warnings.catch_warnings(record=True) as heard, torch.no_grad():
+        warnings.simplefilter("always")
+        bench.limit(16 * MIB)
+        for _ in range(8):
+            model(x)
+    assert 0 < bench.stats().offload_step_spilled_bytes <= 48 * MIB
+    assert "of new tensors spilled" in str(heard[0].message)
+    assert "MiB spilled and used on the host" in torch_pool.summary(bench.device)
+
+
 def test_one_warning_and_the_summary_say_what_is_offloaded(bench):
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")

@@ -15,6 +15,7 @@ struct Activity {
   std::uint64_t pages_unmapped = 0;
   std::uint64_t pages_released = 0;
   std::uint64_t pages_moved = 0;
+  std::uint64_t bytes_spilled = 0;   ///< The host pages under new blocks, summed over all of them.
   std::uint64_t loans_repeated = 0;  ///< Moves that took no driver call.
   std::uint64_t access_grants = 0;
   std::uint64_t address_calls = 0;

@@ -14,7 +14,8 @@ using Remedy = std::function<bool(const Shortage&)>;
 /// Why cold memory has to leave the device.
 enum class ShedFor : std::uint8_t { request, budget };
 /// Foreign code that makes room for a request of some size, or sheds so many bytes, cold or not,
-/// to stay within the budget. True if it moved anything.
+/// to stay within the budget. True if it moved anything. The size is zero for a request that must
+/// spill whatever leaves.
 using Shedder = std::function<bool(Bytes, ShedFor)>;
 
 /// Memory that the pool may have to get from the device, and so from under its neighbours.

@@ -7,6 +7,8 @@ namespace {
 
 /// How often a step is tried again because other threads had memory in transit meanwhile.
 constexpr int kMostRaces = 4;
+/// A shed may let go of a tensor that the job still holds, and the next one may do better.
+constexpr int kMostFruitlessSheds = 16;
 
 }  // namespace
 
@@ -143,13 +145,27 @@ MissPath::Outcome MissPath::run_hooks_unless_on_host(Attempt& attempt) {
 
 MissPath::Outcome MissPath::offload(Attempt& attempt) {
   const Miss& miss = attempt.miss;
-  if (miss.capturing || !settings_(arena_.lock()).offload) return Outcome::next;
+  if (const ArenaLock lock = arena_.lock();
+      miss.capturing || !settings_(lock).offload || !makes_progress(lock, attempt)) {
+    return Outcome::next;
+  }
   if (shed(miss.size, ShedFor::request)) return Outcome::again;
   // A request that cannot spill, as in a region, has others make way, cold or not.
   if (spill_.suits(arena_.lock(), miss)) return Outcome::next;
   const bool has_shed = inspector_.shortage(miss.size, Purpose::allocate).could_ever_fit() &&
                         shed(miss.size, ShedFor::budget);
   return has_shed ? Outcome::again : Outcome::next;
+}
+
+/// Whatever the shedder says, it runs again and again only while the live bytes on the device fall.
+bool MissPath::makes_progress(const ArenaLock& lock, Attempt& attempt) {
+  const auto on_device =
+      static_cast<std::int64_t>(lock->ledger().live() - lock->ledger().on_host());
+  if (on_device < attempt.least_on_device) {
+    attempt.least_on_device = on_device;
+    attempt.fruitless_sheds = 0;
+  }
+  return attempt.fruitless_sheds++ < kMostFruitlessSheds;
 }
 
 MissPath::Outcome MissPath::spill(Attempt& attempt) {
@@ -161,7 +177,10 @@ MissPath::Outcome MissPath::spill(Attempt& attempt) {
     if (!receipt && offloads && demotion_.release_spare_host_pages(attempt.miss.caller)) {
       receipt = spill_.serve(attempt.miss, attempt.request);
     }
-    if (receipt) return attempt.served_with(*receipt);
+    if (receipt) {
+      pages_.activity.count(&Activity::bytes_spilled, demotion_.on_host(receipt->block.start));
+      return attempt.served_with(*receipt);
+    }
     if (races == kMostRaces || !arena_.transit().wait_for_others_since(began)) return Outcome::next;
   }
 }
@@ -197,10 +216,9 @@ bool MissPath::shed(Bytes size, ShedFor reason) {
   ArenaLock lock = arena_.lock();
   const std::shared_ptr<const Shedder> shedder = settings_(lock).offload ? shedder_(lock) : nullptr;
   const Bytes most = std::min(lock->budget().limit(), pages_.driver.traits().capacity);
-  const bool could_help =
-      !order_.captures.any() && lock->is_paging() && (reason == ShedFor::budget || size <= most);
+  const bool may_run = shedder && !order_.captures.any() && lock->is_paging();
   lock.unlock();
-  return shedder && could_help && (*shedder)(size, reason);
+  return may_run && (*shedder)(reason == ShedFor::budget || size <= most ? size : 0, reason);
 }
 
 bool MissPath::shed_to_limit() {

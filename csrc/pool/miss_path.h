@@ -65,6 +65,8 @@ class MissPath {
     Transit::Moment began{};  ///< When the list last started over.
     bool cannot_fit = false;  ///< Not even in all the memory that is not live.
     int races = 0;
+    std::int64_t least_on_device = std::numeric_limits<std::int64_t>::max();
+    int fruitless_sheds = 0;
     bool has_asked_neighbours = false;
     bool has_run_hooks = false;
     Remedy next_hook{};
@@ -111,6 +113,7 @@ class MissPath {
   void fall_back_to_plain(Miss& miss, const std::string& reason);
 
   void before_miss();
+  [[nodiscard]] static bool makes_progress(const ArenaLock& lock, Attempt& attempt);
   [[nodiscard]] bool shed(Bytes size, ShedFor reason);
   [[nodiscard]] OutOfMemory error_for(Bytes size, Purpose purpose, Spilling spilling = {}) const;
   [[noreturn]] void fail(Bytes size, const Caller& caller, Spilling spilling = {});

@@ -170,6 +170,9 @@ void bind_overflow(OffloadingClass& type) {
   forward("take_rise", &Overflow::take_rise);
   forward("start_again", &Overflow::start_again);
   forward("note_relapse", &Overflow::note_relapse);
+  type.def(
+      "bytes_spilled", [](Offloading& self) { return self.pool().stats().activity.bytes_spilled; },
+      ReleaseGil());
   forward("need", &Overflow::need);
   forward("host_bytes", &Overflow::on_host);
   type.def(

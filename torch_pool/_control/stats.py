@@ -44,6 +44,7 @@ class Stats:
     offloaded_activation_bytes: int = 0
     offload_step_bytes: int = 0
     offload_step_microseconds: int = 0
+    offload_step_spilled_bytes: int = 0
 
 
 def stats(device: DeviceLike = None) -> Stats:
@@ -107,9 +108,10 @@ def format_memory(s: Stats) -> str:
 
 def format_time(s: Stats) -> str:
     time = f"time in driver calls: {s.driver_microseconds / 1000:,.1f} ms"
-    if s.offload_step_bytes or s.offload_step_microseconds:
+    if s.offload_step_bytes or s.offload_step_microseconds or s.offload_step_spilled_bytes:
         time += (
             f"\noffloading in the last step: {format_size(s.offload_step_bytes)} moved,"
-            f" {s.offload_step_microseconds / 1000:,.1f} ms lost"
+            f" {s.offload_step_microseconds / 1000:,.1f} ms lost, and"
+            f" {format_size(s.offload_step_spilled_bytes)} spilled and used on the host"
         )
     return time

@@ -64,7 +64,7 @@ class Activations:
         self._bus, self._lock = bus, lock
         self.leftovers, self.balance = Leftovers(bus, lock), Balance()
         self._alive: weakref.WeakValueDictionary[int, Activation] = weakref.WeakValueDictionary()
-        self._count = 0
+        self._count = self._shortages = 0
         self._away: _Queue = deque()  # The earliest first.
         self._unsearched = 0  # The part of the bus's sendable bytes that is only an estimate.
         self._kept_free = 0  # Beside fetches, after they have taken too much.
@@ -183,6 +183,7 @@ class Activations:
             self._now.spare += size
 
     def shed(self, size: int, late_too: bool = False) -> bool:
+        self._shortages += 1
         if (now := self._now) is not None:
             now.has_run_short = True
         if now is not None and not now.is_backward and not late_too:
@@ -225,10 +226,11 @@ class Activations:
             return storage
 
     def _fetch_ahead(self, largest: int) -> None:
-        """The latest first, as far as there is room."""
+        """The latest first, until there is no room, or a fetch has had to send another away."""
         self.leftovers.settle()
         kept_free = _GRADIENTS_AT_ONCE * largest + self._kept_free
-        while self._away:
+        shortages = self._shortages
+        while self._away and self._shortages == shortages:
             activation = self._away[-1]()
             is_away = activation is not None and activation.storage is None
             if activation and is_away and activation.size + kept_free > self._bus.spare():

@@ -106,7 +106,7 @@ class Offloader:
 
     def _make_room(self, requested: int) -> bool:
         # Until a step has begun, nothing is known to be cold.
-        return self._steps.number > 0 and self._steps.shed(requested)
+        return requested > 0 and self._steps.number > 0 and self._steps.shed(requested)
 
     def _meet_budget(self, excess: int) -> bool:
         placement = self._steps.placement

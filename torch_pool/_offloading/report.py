@@ -19,6 +19,7 @@ class Report:
     activations: int = 0
     other: int = 0
     moved: int = 0
+    spilled: int = 0
     lost_seconds: float = 0
     step_seconds: float = 0
 
@@ -28,6 +29,7 @@ class Report:
             "offloaded_optimizer_bytes": self.state,
             "offloaded_activation_bytes": self.activations,
             "offload_step_bytes": self.moved,
+            "offload_step_spilled_bytes": self.spilled,
             "offload_step_microseconds": round(self.lost_seconds * 1e6),
         }
 
@@ -45,6 +47,12 @@ class Report:
             text += (
                 f" Its last step took {self.step_seconds * 1000:,.0f} ms, moved"
                 f" {format_size(self.moved)}, and waited {self.lost_seconds * 1000:,.0f} ms for it."
+            )
+        if self.spilled:
+            text += (
+                f" {format_size(self.spilled)} of new tensors spilled: kernels used them on the"
+                " host, which is many times slower and is not counted as waiting."
+                " torch_pool.explain_peak() tells which operator needs them, and what would help."
             )
         if self.activations and self.lost_seconds > _COST_OF_CHECKPOINTING * self.step_seconds:
             text += " Gradient checkpointing would probably be faster."

@@ -45,6 +45,7 @@ class Steps:
         self._report = Report()
         self._began = (0, time.perf_counter())  # By the models' time, and by the clock.
         self._passes = self._last_calls = self._copies = 0
+        self._spilled = 0  # In all, when the step began. The job may reset that count.
         self._swapping = 0.0  # Seconds, in the last step.
         self._returned_in: int | None = None
         self._rises: deque[int] = deque(maxlen=2)
@@ -114,13 +115,16 @@ class Steps:
     def _close(self) -> tuple[int, int]:
         """Returns what has to be off the device in the next step, and how much of that demoted."""
         bus, now = self._bus, time.perf_counter()
+        spilled = bus.pool.bytes_spilled()
         fits = not self.activations.sent and not bus.pool.host_bytes()
         self.fitting = self.fitting + 1 if fits else 0
         self._report = Report(
             activations=self.activations.sent,
             moved=bus.moved,
+            spilled=max(0, spilled - self._spilled),
             step_seconds=now - self._began[1] if self.number else 0,
         )
+        self._spilled = spilled
         self._copies, self._swapping = self.streamer.most, self.placement.seconds
         bus.stopwatch.close_step()
         self.activations.close_step()
@@ -159,5 +163,7 @@ class Steps:
         report.lost_seconds = self._swapping + (
             0 if bus.is_capturing() else bus.stopwatch.seconds()
         )
+        if self.number == 0:  # The job may have no steps that the hooks can see.
+            report.spilled = max(0, bus.pool.bytes_spilled() - self._spilled)
         report.other = max(0, bus.pool.host_bytes() - report.weights - report.state)
         return report

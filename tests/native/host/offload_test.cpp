@@ -133,6 +133,17 @@ TEST(cold_memory_is_shed_before_a_request_spills_and_when_the_budget_falls) {
   rig.finish();
 }
 
+TEST(a_shedder_that_makes_no_room_gives_way_to_spilling) {
+  Rig rig(64 * kMiB, kOffloading);
+  rig.stamp(48 * kMiB, 1);
+  int calls = 0;
+  rig.pool.set_shedder([&](Bytes, ShedFor) { return ++calls < 1000; });
+  const Range spilled = rig.stamp(24 * kMiB, 2);
+  EXPECT(calls < 1000 && on_host(rig, spilled) > 0);
+  EXPECT_EQ(rig.activity().bytes_spilled, on_host(rig, spilled));
+  rig.finish();
+}
+
 TEST(demoting_and_promoting_survive_each_driver_call_failing) {
   for (const Bytes reserved : {Bytes{0}, 32 * kMiB}) {
     fail_each_call(kGiB, kOffloading, [&](Rig& rig, const auto& with_failure) {
