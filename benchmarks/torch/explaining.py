@@ -1,8 +1,9 @@
-"""How long `explain()` takes with 100,000 tensors. It needs no GPU."""
+"""How long `explain()` takes, and how much `explain_peak()` slows a step. It needs no GPU."""
 
 import os
 import platform
 import time
+import timeit
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -38,6 +39,22 @@ def _seconds(make: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def _slowing(rows: int) -> float:
+    """The best of several steps inside `explain_peak()`, over the best of as many outside."""
+    layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 8)
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.ones(1, rows, 128)
+
+    def step() -> None:
+        model(batch).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    plain = min(timeit.repeat(step, number=1, repeat=8))
+    with torch_pool.explain_peak("cpu"):
+        return min(timeit.repeat(step, number=1, repeat=8)) / plain
+
+
 def run(bench: Bench) -> Tables:
     rows: dict[str, dict[str, Runs]] = {
         name: {"Seconds": [_seconds(make) for _ in range(bench.rounds)]}
@@ -45,3 +62,8 @@ def run(bench: Bench) -> Tables:
     }
     machine = f"{os.cpu_count()} {platform.machine()} cores, in {bench.rounds} rounds"
     yield "explaining", Table(f"Explaining {_TENSORS:,} tensors", rows, 2, machine=machine)
+    rows = {
+        name: {"Step time over unwatched": [_slowing(size) for _ in range(bench.rounds)]}
+        for name, size in (("Bound by its kernels", 512), ("Bound by the host", 1))
+    }
+    yield "watching", Table("A transformer's step under `explain_peak()`", rows, 2, machine=machine)

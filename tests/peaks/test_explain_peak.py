@@ -1,10 +1,13 @@
 """`explain_peak()`, on the CPU's tensors. tests/gpu/peaks does it on a GPU."""
 
+import sys
+
 import pytest
 import torch
 from peak_cases import *  # noqa: F403
 from peak_cases import _no_leftovers  # noqa: F401
 from planted_peaks import deep_model, peak_of
+from support import ROOT, run
 
 import torch_pool
 
@@ -50,3 +53,11 @@ def test_the_largest_batch_refuses_what_it_cannot_answer():
     ):
         with pytest.raises(ValueError, match=words):
             torch_pool.largest_batch(peaks, capacity)
+
+
+def test_the_example_prints_what_the_guide_shows():
+    output = run(
+        sys.executable, ROOT / "examples/explain_peak.py", env={"CUDA_VISIBLE_DEVICES": ""}
+    ).stdout
+    assert output.splitlines()[0] in (ROOT / "docs/peak.md").read_text()
+    assert output.endswith("The largest batch in 4 GiB is 50\n")
