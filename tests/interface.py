@@ -30,6 +30,7 @@ MADE_FOR_THE_USER = {
     "DevicePtr",
     "MemoryGuard",
     "MemoryReservation",
+    "Peak",
     "Registration",
     "TrackedScope",
 }

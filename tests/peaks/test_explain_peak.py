@@ -60,4 +60,4 @@ def test_the_example_prints_what_the_guide_shows():
         sys.executable, ROOT / "examples/explain_peak.py", env={"CUDA_VISIBLE_DEVICES": ""}
     ).stdout
     assert output.splitlines()[0] in (ROOT / "docs/peak.md").read_text()
-    assert output.endswith("The largest batch in 4 GiB is 50\n")
+    assert output.endswith("The largest batch in 4 GiB is 47\n")

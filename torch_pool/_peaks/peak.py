@@ -50,11 +50,11 @@ class Peak:
     def cause(self) -> str:
         return cause_of(self._step, self._families)[0]
 
-    @functools.cached_property
+    @property
     def owners(self) -> tuple[Owner, ...]:
         return owners_at_peak(self._step)
 
-    @functools.cached_property
+    @property
     def remedies(self) -> tuple[Remedy, ...]:
         return remedies_for(self._step, self._families)
 

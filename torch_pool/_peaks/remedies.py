@@ -1,7 +1,6 @@
 """What each common change to a job would save, found by taking its blocks out of the record."""
 
 import itertools
-import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -69,7 +68,8 @@ def _saved_by(step: Step, savings: Iterable[_Saving]) -> int:
     for start, end, size in savings:
         changes[start] += size
         changes[end] -= size
-    return max(step.live) - max(map(operator.sub, step.live, itertools.accumulate(changes)))
+    saved = itertools.accumulate(changes)
+    return max(step.live) - max(live - less for live, less in zip(step.live, saved, strict=False))
 
 
 def _shrunk(blocks: Iterable[Block], share: float) -> Iterator[_Saving]:

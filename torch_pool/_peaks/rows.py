@@ -42,8 +42,8 @@ def _row_of(step: Step, block: Block) -> Owner:
         )
         name = f"{what} of {made.optimizer}"
     else:
-        what = {"activations": "activations saved", "variable": "results kept"}.get(block.kind)
-        what = what or f"temporaries {of_operator}"
+        kinds = {"activations": "activations saved", "variable": "results kept"}
+        what = kinds.get(block.kind, f"temporaries {of_operator}")
         name = f"{what} {'in' if made.module else 'at'} {place}" if place else what
     return Owner(kind=block.kind, name=name, bytes=0, tensors=0)
 

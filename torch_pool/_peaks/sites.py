@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import weakref
 from types import CodeType, FrameType
@@ -28,6 +29,7 @@ class Sites:
         self.numbers = {Site(): 0}
         self.parameter_shapes: set[tuple[int, ...]] = set()  # Each in ascending order.
         self.vocabularies: set[int] = set()
+        self._folder = os.path.join(os.getcwd(), "")
         self._names: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
         self._roles: dict[CodeType, str] = {
             torch.nn.Module._wrapped_call_impl.__code__: "module",
@@ -45,7 +47,7 @@ class Sites:
             if (role := self._roles.get(frame.f_code)) is None:
                 role = self._roles[frame.f_code] = "user" if is_users(frame) else ""
             if role == "user":
-                line = line or _line_of(frame)
+                line = line or _line_of(frame, self._folder)
             elif role and not is_settled:
                 if role == "module":
                     unnamed.append(frame.f_locals["self"])
@@ -79,5 +81,6 @@ class Sites:
             self.vocabularies.add(module.num_embeddings)
 
 
-def _line_of(frame: FrameType) -> str:
-    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+def _line_of(frame: FrameType, folder: str) -> str:
+    code = frame.f_code
+    return f"{code.co_filename.removeprefix(folder)}:{frame.f_lineno} in {code.co_name}"

@@ -66,12 +66,10 @@ class Step:
         self.backward_ends = [at for at, (now, then) in enumerate(edges) if now and not then]
         calls, start = log.calls(), Moment(phase="start")
         moments = _moments_of(calls, list(sites.numbers))
-        self.blocks = [
-            Block(size, born, freed, start, *described, in_operator=False)
-            if call is None
-            else Block(size, born, freed, moments[call], *described, bool(calls[call][0]))
-            for size, call, born, freed, *described in log.allocations()
-        ]
+        self.blocks: list[Block] = []
+        for size, call, born, freed, shape, dtype, maker in log.allocations():
+            made, name = (start, "") if call is None else (moments[call], calls[call][0])
+            self.blocks.append(Block(size, born, freed, made, shape, dtype, maker, bool(name)))
         self.failed = self.blocks[-1] if log.has_failed() else None
         self.peak_at = self.failed.born if self.failed else self.live.index(max(self.live))
         at_peak = (each.made for each in reversed(self.blocks) if each.born == self.peak_at)
