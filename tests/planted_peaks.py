@@ -1,5 +1,7 @@
 """Steps with a known cause of their peak, on any device. `is_mended` applies the remedy for it."""
 
+from collections import OrderedDict
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -123,6 +125,7 @@ def deep_model(device, is_mended=False, rows=1024):
 
 
 @planted("Activations saved for the backward pass", "smaller_batch")
-def shallow_model(device, is_mended=False):
-    model, rows = Layer(64).to(device), 4096 if is_mended else 8192
+def layers_that_are_not_a_list(device, is_mended=False):
+    model = nn.Sequential(OrderedDict((name, Layer(64)) for name in "abcdef")).to(device)
+    rows = 8192 if is_mended else 16384
     return training(model, lambda: model(torch.ones(rows, 64, device=device)).sum())
