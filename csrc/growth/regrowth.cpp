@@ -14,8 +14,9 @@ struct RegrowthTuning {
   Bytes steps_to_forget = 16;
   /// A step that runs this many times as long as the recent ones is something else.
   double longest_step = 4;
-  /// Pages that are split strand about a tenth, so the job must be this far from its limit.
-  double fullest_to_split = 0.75;
+  /// Pages that are split strand about a tenth, and a later step may be much larger. So the job
+  /// must be this far from its limit.
+  double fullest_to_split = 0.5;
   /// The stock allocator gives a segment of its own to a request from this size up.
   Bytes least_private = 10 * kMiB;
   /// A smaller block that spans two such pages keeps 1.2 times the stock allocator's 20 MiB.
