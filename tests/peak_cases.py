@@ -49,11 +49,11 @@ def test_it_gives_the_moment_and_adds_up_repeated_layers(device):
     peak = peak_of(deep_model(device), device)
     # Which of the last layer's nodes has the peak depends on the device's own temporaries.
     assert (peak.moment.phase, peak.moment.operator) == ("backward", "AddmmBackward0")
-    assert peak.moment.module in ("Stack.layers.15.down", "Stack.layers.15.up")
+    layers = {"Stack.layers.15.down": 16, "Stack.layers.15.up": 15}[peak.moment.module]
     assert "planted_peaks.py" in peak.moment.line
     rows = {each.name: each for each in peak.owners}
     up = rows["activations saved in `Stack.layers[*].up`"]
-    assert (up.bytes, up.tensors, up.detail) == (16 * MIB, 16, "float [1024, 256]")
+    assert (up.bytes, up.tensors, up.detail) == (layers * MIB, layers, "float [1024, 256]")
     assert sum(each.bytes for each in peak.owners) == peak.live_bytes
 
 

@@ -107,8 +107,15 @@ def take(sender_has_pool, kill):
     sender.kill()
 
 
+def state_of(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return "gone"
+
+
 def is_stopped(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+    return state_of(pid) == "T"
 
 
 @contextlib.contextmanager
@@ -201,7 +208,7 @@ def stopped_keeper():
         print(sending.is_alive())
     sending.join()
     os.kill(keeper, signal.SIGKILL)
-    while os.path.exists(f"/proc/{keeper}/cwd"):
+    while state_of(keeper) not in ("Z", "gone"):  # Only then has it closed its sockets.
         time.sleep(0.001)
     print(hand_over(torch.ones(16 * MIB, device="cuda")))
     receiver.kill()

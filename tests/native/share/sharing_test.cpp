@@ -4,7 +4,9 @@
 #include <sys/wait.h>
 
 #include <array>
+#include <csignal>
 #include <filesystem>
+#include <fstream>
 #include <future>
 #include <random>
 
@@ -207,6 +209,32 @@ TEST(a_handle_dies_with_its_pages_and_its_sender) {
   EXPECT(comes_true([&] { return !std::filesystem::exists(folder); }));
   EXPECT_THROWS(Error, pair.open(last), "has exited");
   EXPECT(comes_true([&] { return pair.receiver.device->resources() == 0; }));
+}
+
+/// Kills the process that runs in `folder`, and waits until it has closed its files.
+void kill_process_in(const std::filesystem::path& folder) {
+  for (const auto& process : std::filesystem::directory_iterator("/proc")) {
+    std::error_code ignored;
+    if (std::filesystem::read_symlink(process.path() / "cwd", ignored) != folder) continue;
+    kill(std::stoi(process.path().filename()), SIGKILL);
+    EXPECT(comes_true([&] {
+      std::string status;
+      std::getline(std::ifstream(process.path() / "stat"), status);
+      return status.empty() || status.find(") Z") != std::string::npos;
+    }));
+    return;
+  }
+  fail("no process runs in " + folder.string());
+}
+
+TEST(a_keeper_that_is_killed_is_replaced) {
+  Pair pair;
+  const Range block = pair.sender.use(4 * kMiB);
+  const Pair::Sent first = pair.send_stamped(block, 1);
+  EXPECT_EQ(pair.first_byte(first), 1);
+  const std::filesystem::path socket = ShareHandle::decode(first.handle).location;
+  kill_process_in(std::filesystem::canonical(socket.parent_path()));
+  EXPECT_EQ(pair.first_byte(pair.send_stamped(block, 2)), 2);
 }
 
 TEST(opening_a_share_needs_nothing_from_the_sender) {
