@@ -12,7 +12,8 @@
 
 // Their own header needs those of cuBLAS, which the build does without.
 namespace at::cuda {
-C10_IMPORT std::size_t getChosenWorkspaceSize();
+/// PyTorch 2.12 does not export it.
+[[gnu::weak]] C10_IMPORT std::size_t getChosenWorkspaceSize();
 C10_IMPORT std::size_t getCUDABlasLtWorkspaceSize();
 }  // namespace at::cuda
 
@@ -50,6 +51,7 @@ bool is_worth_a_look(Bytes size) {
   thread_local std::unordered_set<Bytes> seen;
   if (seen.size() > kMostSizes) seen.clear();
   return size <= kLargestGeneratorState || seen.insert(size).second ||
+         at::cuda::getChosenWorkspaceSize == nullptr ||
          size == at::cuda::getChosenWorkspaceSize() ||
          size == at::cuda::getCUDABlasLtWorkspaceSize();
 }
