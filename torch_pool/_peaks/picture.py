@@ -1,6 +1,5 @@
 """Draws a step's live bytes over time."""
 
-import itertools
 import os
 
 from torch_pool._core.figures import drawing_to
@@ -18,12 +17,10 @@ _BANDS = {
 
 
 def draw(step: Step, path: str | os.PathLike[str]) -> None:
-    changes = {kind: [0] * (len(step.live) + 1) for kind in _BANDS}
-    for block in step.blocks:
-        if block.kind in changes:
-            changes[block.kind][block.born] += block.size
-            changes[block.kind][block.freed] -= block.size
-    bands = {_BANDS[kind]: list(itertools.accumulate(each[:-1])) for kind, each in changes.items()}
+    bands = {
+        band: step.over_time((b.born, b.freed, b.size) for b in step.blocks if b.kind == kind)
+        for kind, band in _BANDS.items()
+    }
     rest = [
         max(0, live - sum(parts)) for live, *parts in zip(step.live, *bands.values(), strict=True)
     ]

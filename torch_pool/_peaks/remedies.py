@@ -1,6 +1,5 @@
 """What each common change to a job would save, found by taking its blocks out of the record."""
 
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from torch_pool._peaks.causes import Families
-from torch_pool._peaks.step import Block, Step
+from torch_pool._peaks.step import Block, Span, Step
 
 Name: TypeAlias = Literal[
     "chunked_loss",
@@ -18,8 +17,6 @@ Name: TypeAlias = Literal[
     "smaller_batch",
     "offload",
 ]
-# So many bytes less are live from one moment until just before another.
-_Saving = tuple[int, int, int]
 
 _CHUNKS = 16
 # The outermost numbered module, such as `Llama.model.layers.3`.
@@ -45,7 +42,7 @@ class Remedy:
 
 def remedies_for(step: Step, families: Families) -> tuple[Remedy, ...]:
     """Those that save anything, best first. Offloading costs most time, so it comes last."""
-    savings: dict[Name, Iterable[_Saving]] = {
+    savings: dict[Name, Iterable[Span]] = {
         "chunked_loss": _shrunk(families.logits.blocks, 1 - 1 / _CHUNKS),
         "fused_attention": _shrunk(families.scores.blocks, 1),
         "fused_optimizer": _shrunk(families.update.blocks, 1),
@@ -62,17 +59,13 @@ def remedies_for(step: Step, families: Families) -> tuple[Remedy, ...]:
     )
 
 
-def _saved_by(step: Step, savings: Iterable[_Saving]) -> int:
+def _saved_by(step: Step, savings: Iterable[Span]) -> int:
     """The new peak may be at another moment."""
-    changes = [0] * (len(step.live) + 1)
-    for start, end, size in savings:
-        changes[start] += size
-        changes[end] -= size
-    saved = itertools.accumulate(changes)
-    return max(step.live) - max(live - less for live, less in zip(step.live, saved, strict=False))
+    saved = step.over_time(savings)
+    return max(step.live) - max(live - less for live, less in zip(step.live, saved, strict=True))
 
 
-def _shrunk(blocks: Iterable[Block], share: float) -> Iterator[_Saving]:
+def _shrunk(blocks: Iterable[Block], share: float) -> Iterator[Span]:
     return ((each.born, each.freed, int(each.size * share)) for each in blocks)
 
 
@@ -86,7 +79,7 @@ def _is_idle(step: Step, block: Block) -> bool:
     return block.kind == "optimizer" or (block.kind in ("parameters", "copy") and not is_training)
 
 
-def _recomputed(step: Step) -> Iterator[_Saving]:
+def _recomputed(step: Step) -> Iterator[Span]:
     """What a layer saved is gone from the end of its call until its part of the backward pass."""
     layers: dict[tuple[str, int | None], list[Block]] = defaultdict(list)
     for block in step.made:

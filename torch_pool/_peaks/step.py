@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from torch_pool._peaks.sites import Site, Sites
 
 Phase: TypeAlias = Literal["start", "forward", "backward", "optimizer", "no_grad"]
+# So many bytes, from one moment until just before another.
+Span: TypeAlias = tuple[int, int, int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +85,14 @@ class Step:
 
     def at_peak(self) -> list[Block]:
         return [each for each in self.blocks if each.born <= self.peak_at < each.freed]
+
+    def over_time(self, spans: Iterable[Span]) -> list[int]:
+        """Their bytes at each moment."""
+        changes = [0] * (len(self.live) + 1)
+        for start, end, size in spans:
+            changes[start] += size
+            changes[end] -= size
+        return list(itertools.accumulate(changes[:-1]))
 
     def is_like_a_parameter(self, block: Block) -> bool:
         """So are its gradient, its copy under autocast, and what an optimizer makes for it."""
