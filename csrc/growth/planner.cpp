@@ -126,16 +126,18 @@ Decision Planner::with_pages(const Miss& miss, std::optional<Run> run) {
   const bool only_grows = std::min(limits->allowance, limits->room) >= run->unbacked + limits->page;
   const std::vector<Block*> donors = only_grows ? std::vector<Block*>{} : donors_for(miss);
   std::optional<BackingPlan> plan = plan_backing(*run, miss.size, *limits, donors, table_);
+  if (!plan && miss.at_limit) {
+    // The idle pages may be too large for the holes of the cheapest run.
+    run = open_ended_run(*miss.area, miss.size, margin, reach_of(miss));
+    if (!run) return decision::AddAddresses{miss.area, miss.size + margin};
+    plan = plan_backing(*run, miss.size, *limits, donors, table_);
+  }
   if (plan && plan->moved > 0) {
     moves_.note_choice(miss.at_limit || limits->room < run->unbacked);
     Decision loan = with_loan(miss, donors, limits->room);
     if (!std::holds_alternative<decision::Refuse>(loan)) return loan;
   }
-  if (plan || !miss.at_limit) return or_refuse(std::move(plan));
-  // The idle pages may be too large for the holes of the cheapest run.
-  run = open_ended_run(*miss.area, miss.size, margin, reach_of(miss));
-  if (!run) return decision::AddAddresses{miss.area, miss.size + margin};
-  return or_refuse(plan_backing(*run, miss.size, *limits, donors, table_));
+  return or_refuse(std::move(plan));
 }
 
 /// Refuses if the pages should move for good instead.
