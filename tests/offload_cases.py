@@ -1,24 +1,18 @@
 """Tests of offloading that run on a GPU and on the simulated device. Each place gives a `bench`."""
 
 import gc
-import itertools
 import threading
 import warnings
 
 import offload_jobs as jobs
+import offload_programs
 import pytest
 import torch
 from support import MIB
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torch_pool
-from torch_pool._offloading.steps import Steps
-from torch_pool._offloading.stopwatch import Stopwatch
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:This job did not fit", "ignore:Using `torch.compile"),
-    pytest.mark.filterwarnings("error:torch_pool stops offloading"),
-]
+pytestmark = [pytest.mark.filterwarnings("ignore:This job did not fit")]
 
 
 class Bench:
@@ -55,10 +49,6 @@ class Bench:
         self.guard.configure(offload="off", budget="off")
 
 
-def has_hooks():
-    return bool(torch.nn.modules.module._global_forward_hooks)
-
-
 @pytest.mark.parametrize(
     "job",
     [
@@ -75,6 +65,8 @@ def has_hooks():
         jobs.function_transform_inside,
         jobs.closure,
         jobs.no_optimizer,
+        jobs.compiled,
+        jobs.sparse_gradients,
     ],
 )
 def test_activations_leave_and_the_results_stay(bench, job):
@@ -92,41 +84,49 @@ def test_optimizer_state_leaves_and_the_results_stay(bench, job):
     assert last.offloaded_weight_bytes == 0
 
 
-def test_state_leaves_in_place_of_activations_that_the_pass_waits_for(bench, monkeypatch):
+def test_it_needs_neither_modules_nor_optimizers(bench):
+    last = bench.compare(jobs.own_optimizer, 0.8)[-1]
+    assert last.offloaded_optimizer_bytes > last.offloaded_weight_bytes
+    assert last.offload_step_spilled_bytes == 0
+
+
+def test_a_cache_that_is_made_anew_in_each_step_leaves_only_in_part(bench):
+    last = bench.compare(jobs.growing_cache, 0.7)[-1]
+    assert 10 * MIB < last.offloaded_activation_bytes < 30 * MIB
+    assert last.offload_step_spilled_bytes == 0
+
+
+def test_a_weight_that_is_read_once_is_read_in_place(bench):
+    last = bench.compare(lambda where: jobs.inference(jobs.wide(where, 24), rows=1), 0.6)[-1]
+    assert last.offload_step_in_place_bytes == last.offloaded_weight_bytes > 0
+    assert (last.offload_step_bytes, last.offload_step_in_place_operator) == (0, "aten::addmm")
+
+
+def test_only_the_slice_that_is_used_is_fetched(bench):
     def job(where):
-        return jobs.training(jobs.Stack(where, 512, 24), [1024] * 8)
+        data, model = torch.randn(48, 512, 1024, device=where), jobs.wide(where, 2)
+        with torch.no_grad():
+            yield from (model(data[at % 48]).sum() for at in range(0, 80, 7))
 
-    clock = itertools.count()  # Half of the time passes between the two marks of a wait.
-    monkeypatch.setattr(Stopwatch, "mark", lambda self: jobs.Mark(next(clock)))
-    stats = bench.compare(job, 0.75)
-    assert stats[3].offloaded_optimizer_bytes < stats[-1].offloaded_optimizer_bytes
-    assert stats[3].offloaded_activation_bytes > stats[-1].offloaded_activation_bytes
+    stats = bench.compare(job, 0.6)
+    assert stats[-1].host_bytes > 32 * MIB
+    assert 0 < max(each.offload_step_fetched_bytes for each in stats[5:]) <= 12 * MIB
 
 
-@pytest.mark.parametrize("name", ["Adadelta", "Adagrad", "Adamax", "NAdam", "RMSprop", "SGD"])
-def test_a_step_in_pieces_moves_the_state_once_each_way(bench, name):
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_program_gets_the_same_results(bench, seed):
     def job(where):
-        model = jobs.wide(where, 3)
-        groups = [
-            {"params": each.parameters(), "lr": 0.001 * at}
-            for at, each in enumerate(model.blocks, 1)
-        ]
-        optimizer = getattr(torch.optim, name)(
-            groups, **({"momentum": 0.9} if name == "SGD" else {})
-        )
-        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return offload_programs.Program(where, seed).steps()
 
-        def backward(loss):
-            # It is there at the peak, and leaves room for the step.
-            _ballast = torch.empty(64 * MIB, dtype=torch.uint8, device=where)
-            loss.backward()
-
-        for result in jobs.training(model, [4] * 4, optimizer, backward):
-            yield result
-            schedule.step()
-
-    last = bench.compare(job, 0.9)[-1]
-    assert last.offload_step_bytes >= 2 * last.offloaded_optimizer_bytes > 0
+    with torch_pool.track(device=bench.device) as scope:
+        expected, _ = bench.run(job)
+    for share in (0.75, 0.45):
+        bench.close()
+        gc.collect()
+        bench.limit(share * (scope.peak_bytes - bench.stats().live_bytes), "4GiB")
+        results, stats = bench.run(job)
+        assert results == expected
+        assert any(each.offload_step_fetched_bytes for each in stats)
 
 
 @pytest.mark.parametrize(
@@ -148,12 +148,17 @@ def test_layers_are_fetched_and_the_results_stay(bench, job):
         jobs.updated_during_backward,
         jobs.saved_at_any_moment,
         jobs.teacher_and_average,
-        jobs.compiled,
         jobs.compiled_whole,
+        jobs.compiled_autograd,
+        jobs.weight_listed_twice,
+        jobs.cache_keyed_by_address,
+        jobs.resized_storages,
     ],
 )
 def test_the_results_stay(bench, job):
-    assert any(each.host_bytes for each in bench.compare(job, 0.6))
+    stats = bench.compare(job, 0.6)
+    # Both stay at zero in a job that only spills.
+    assert any(each.offload_step_bytes or each.offload_step_in_place_bytes for each in stats)
 
 
 @pytest.mark.parametrize("job", [jobs.large_model, jobs.weights_behind_pointers])
@@ -162,9 +167,8 @@ def test_layers_that_do_not_change_are_not_written_back(bench, job):
     assert 0 < last.offload_step_bytes < 1.5 * last.offloaded_weight_bytes
 
 
-def test_a_job_that_fits_gets_no_hooks(bench):
+def test_a_job_that_fits_uses_no_host_memory(bench):
     assert not any(each.host_bytes for each in bench.compare(jobs.much_state, 1.5))
-    assert not has_hooks()
 
 
 def test_only_the_overflow_moves(bench):
@@ -175,73 +179,58 @@ def test_only_the_overflow_moves(bench):
 
 def test_a_small_batch_among_large_ones_sends_nothing(bench):
     bench.limit(80 * MIB)
-    _, stats = bench.run(lambda where: jobs.training(jobs.deep(where), [8192] * 4 + [4096, 8192]))
-    assert [each.offloaded_activation_bytes > 0 for each in stats[3:6]] == [True, False, True]
+    rows = [8192] * 4 + [4096] * 3 + [8192] * 2
+    _, stats = bench.run(lambda where: jobs.training(jobs.deep(where), rows))
+    # Offloading's own steps need not end where the optimizer's do.
+    assert [stats[at].offload_step_bytes > 0 for at in (3, 6, 8)] == [True, False, True]
 
 
 def test_a_lower_budget_is_met_by_sending_more_and_not_by_waiting(bench):
     bench.limit(95 * MIB)
-    steps = jobs.training(jobs.deep(bench.where), [8192] * 6)
+    steps = jobs.training(jobs.deep(bench.where), [8192] * 8)
     for _ in range(4):
         next(steps)
     before = bench.stats()
     bench.guard.budget -= 20 * MIB
-    next(steps)
+    next(steps), next(steps), next(steps)
     after = bench.stats()
     assert after.offloaded_activation_bytes >= before.offloaded_activation_bytes + 18 * MIB
     assert after.offload_step_bytes == 2 * after.offloaded_activation_bytes
 
 
-def test_the_model_that_is_called_again_and_again_comes_to_the_device(bench):
-    def watch(model, inputs, output):
-        storages = [each.untyped_storage().data_ptr() for each in model.parameters()]
-        on_host.append(sum(pool.on_host(storages)))
-
-    def pipeline(where):
-        models = [jobs.wide(where) for _ in range(3)]
-        for model in models:
-            model.register_forward_hook(watch)
-        return jobs.inference(*models, calls=4)
-
-    on_host = []
-    pool = torch_pool._loader.extension.native().Offloading(bench.guard._core)
-    bench.compare(pipeline, 0.5)
-    assert on_host[-12:] == [0] * 12
-
-
 @pytest.mark.parametrize("way", ["budget", "ballast"])
-def test_memory_comes_back_within_two_steps(bench, way):
-    bench.limit(112 * MIB)
-    ballast = torch.empty(70 * MIB, dtype=torch.uint8, device=bench.where)
-    steps = jobs.training(jobs.wide(bench.where, 3), [4] * 42)
+def test_memory_comes_back_within_three_steps(bench, way):
+    bench.limit(100 * MIB)
+    ballast = torch.zeros(60 * MIB, dtype=torch.uint8, device=bench.where)
+    steps = jobs.training(jobs.wide(bench.where, 3), [4] * 44)
     for _ in range(5):
         next(steps)
-    assert bench.stats().offloaded_optimizer_bytes > 0
+    assert bench.stats().offloaded_weight_bytes > 0
     if way == "budget":
         bench.guard.budget = None
     else:
         del ballast
-    next(steps), next(steps)
+    next(steps), next(steps), next(steps)
     stats = bench.stats()
-    assert stats.offloaded_optimizer_bytes + stats.spilled_bytes == 0
-    with register_optimizer_step_post_hook(lambda *arguments: None):
-        list(steps)
-    assert (bench.stats().host_bytes, has_hooks()) == (0, False)
-
-
-def test_offload_off_brings_memory_back_after_offloading_has_stopped(bench, monkeypatch):
-    bench.limit(60 * MIB)
-    steps = jobs.large_model(bench.where)
-    for _ in range(3):
-        next(steps)
-    with monkeypatch.context() as patch:
-        patch.setattr(Steps, "before_call", lambda *arguments: 1 / 0)
-        with pytest.warns(UserWarning, match="stops offloading"):
-            next(steps)
-    assert bench.stats().host_bytes > 0
-    bench.guard.configure(offload="off", budget="off")
+    assert stats.offloaded_weight_bytes + stats.offloaded_optimizer_bytes + stats.spilled_bytes == 0
+    list(steps)
     assert bench.stats().host_bytes == 0
-    assert next(steps).isfinite()
+
+
+@pytest.mark.parametrize("way", ["offload=off", "unspill"])
+def test_all_comes_back_in_mid_step_when_asked(bench, way):
+    model = jobs.deep(bench.where)
+    x = jobs.batch(model, 8192)
+    expected = torch.autograd.grad(model(x).square().mean(), model.parameters())
+    bench.limit(40 * MIB)
+    loss = model(x).square().mean()
+    assert bench.stats().offloaded_activation_bytes > 0
+    bench.guard.budget = None
+    bench.guard.configure(offload="off") if way == "offload=off" else torch_pool.unspill(
+        bench.device
+    )
+    assert bench.stats().host_bytes == 0
+    assert all(map(torch.equal, torch.autograd.grad(loss, model.parameters()), expected))
 
 
 def test_a_lower_budget_sheds_memory_at_once(bench):
@@ -252,12 +241,59 @@ def test_a_lower_budget_sheds_memory_at_once(bench):
             bench.guard.budget = bench.stats().live_bytes - 40 * MIB
             stats = bench.stats()
             assert stats.held_bytes <= bench.guard.budget
-            assert stats.offloaded_optimizer_bytes >= 40 * MIB > stats.offloaded_weight_bytes
+            assert stats.host_bytes >= 40 * MIB
         yield from steps
 
     expected, _ = bench.run(job)
     bench.limit(500 * MIB)
     assert bench.run(job)[0] == expected
+
+
+def test_a_tensor_on_the_host_is_still_itself(bench):
+    bench.limit(40 * MIB)
+    weights = [torch.full((1024, 1024), at, device=bench.where) for at in range(8)]
+    assert bench.stats().offloaded_weight_bytes > 0
+    for at, weight in enumerate(weights):
+        alias = torch.ones_like(weight).set_(weight)
+        assert alias.is_set_to(weight)
+        assert (alias.add_(1).min().item(), weight.max().item()) == (at + 1, at + 1)
+
+
+def test_a_custom_operator_gets_the_real_address(bench):
+    def job(where):
+        def call(block, x):
+            return block(x) + torch.ops.offload_test.prepared(block.linear.weight, x)
+
+        prepared.clear()
+        yield from jobs.inference(jobs.wide(where, 24, call=call))
+        yield torch.tensor(len(prepared))
+
+    def prepare(weight, x):
+        return prepared.setdefault(torch._C._data_address(weight), weight.sum(1)).clone()
+
+    prepared = {}
+    with torch.library._scoped_library("offload_test", "DEF") as library:
+        library.define("prepared(Tensor weight, Tensor x) -> Tensor")
+        library.impl("prepared", prepare, "CompositeExplicitAutograd")
+        assert any(each.offload_step_fetched_bytes for each in bench.compare(job, 0.6))
+
+
+def test_an_address_that_was_taken_stays_and_reads_right(bench):
+    def call(block, x):
+        y = block(x)
+        if block in model.blocks[::4]:
+            kept.append((y, y.data_ptr(), y.sum().item()))
+        return y
+
+    bench.limit(50 * MIB)
+    model = jobs.deep(bench.where, call=call)
+    for _ in range(4):
+        kept = []
+        loss = model(jobs.batch(model, 8192)).sum()
+        assert all(torch._C._data_address(y) == address for y, address, _ in kept)
+        loss.backward()
+        assert all(y.data_ptr() == address and y.sum() == total for y, address, total in kept)
+    assert bench.stats().offloaded_activation_bytes > 0
 
 
 @pytest.mark.parametrize("is_early", [False, True])
@@ -327,7 +363,7 @@ def test_threads_that_run_one_model_get_the_same_results(bench):
                 results.extend(model(x).sum() for _ in range(4))
 
         model, results = jobs.wide(where, 24).eval(), []
-        x = jobs.batch(model, 4)
+        x = jobs.batch(model, jobs.ROWS)
         serve()
         threads = [threading.Thread(target=serve) for _ in range(3)]
         for thread in threads:
@@ -364,30 +400,37 @@ def test_a_model_larger_than_the_budget_loads_and_runs(bench):
     assert last.offload_step_bytes >= 0.9 * last.offloaded_weight_bytes > 0
 
 
-def test_the_report_counts_what_spills_in_every_step(bench):
-    class Wasteful(torch.nn.Linear):
-        def forward(self, x):
-            torch.ones(48 * MIB, dtype=torch.uint8, device=x.device)
-            return super().forward(x)
+def test_the_report_names_the_operator_that_spills_and_a_remedy_that_works(bench):
+    def step(chunks):
+        with torch.no_grad():
+            for part, wanted in zip(x.chunk(chunks), labels.chunk(chunks), strict=True):
+                torch.nn.functional.cross_entropy(head(part), wanted)
 
-    model, x = Wasteful(8, 8, device=bench.where), torch.ones(8, device=bench.where)
-    model(x)
-    with warnings.catch_warnings(record=True) as heard, torch.no_grad():
+    head, x = torch.nn.Linear(8, 8192, device=bench.where), torch.ones(1024, 8, device=bench.where)
+    labels = torch.zeros(1024, dtype=torch.long, device=bench.where)
+    step(1)
+    with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
-        bench.limit(16 * MIB)
-        for _ in range(8):
-            model(x)
-    assert 0 < bench.stats().offload_step_spilled_bytes <= 48 * MIB
-    assert "of new tensors spilled" in str(heard[0].message)
-    assert "MiB spilled and used on the host" in torch_pool.summary(bench.device)
+        bench.limit(40 * MIB)
+        for _ in range(16):
+            step(1)
+    stats, summary = bench.stats(), torch_pool.summary(bench.device)
+    assert 0 < stats.offload_step_spilled_bytes <= stats.offload_step_in_place_bytes
+    assert "chunks of tokens" in stats.offload_remedy
+    for text in (str(heard[0].message), summary):
+        assert all(each in text for each in (stats.offload_step_in_place_operator, "spilled"))
+        assert stats.offload_remedy in text
+    for _ in range(4):
+        step(8)
+    assert bench.stats().offload_step_in_place_bytes == 0
 
 
 def test_one_warning_and_the_summary_say_what_is_offloaded(bench):
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         bench.limit(105 * MIB)
-        steps = jobs.much_state(bench.where)
-        for _ in range(jobs.STEPS):
+        steps = jobs.training(jobs.wide(bench.where), [4] * 9)
+        for _ in range(9):
             next(steps)
     [text] = [str(each.message) for each in heard]
     assert "of optimizer state" in text

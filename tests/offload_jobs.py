@@ -4,25 +4,15 @@ import collections
 import contextlib
 import copy
 import io
+import warnings
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 STEPS = 6
-
-
-class Mark:
-    """Stands in for an event that has passed."""
-
-    def __init__(self, time):
-        self.time = time
-
-    def query(self):
-        return True
-
-    def elapsed_time(self, later):
-        return later.time - self.time
+# With fewer, a product reads a weight of `wide` only once, and so reads it in place.
+ROWS = 32
 
 
 class Block(nn.Module):
@@ -78,9 +68,9 @@ def training(model, rows, optimizer=None, backward=torch.Tensor.backward, around
     yield sum(each.detach().sum() for each in trained)
 
 
-def inference(*models, calls=1):
+def inference(*models, calls=1, rows=ROWS):
     for _ in range(STEPS):
-        x = batch(models[0], 4)
+        x = batch(models[0], rows)
         for model in models:
             for _ in range(calls):
                 with torch.inference_mode():
@@ -114,7 +104,7 @@ def frozen_base(where, **options):
     model = wide(where, 24, **options).requires_grad_(False)
     for block in model.blocks:
         block.norm.requires_grad_()
-    return training(model, 4)
+    return training(model, ROWS)
 
 
 def frozen_base_checkpointed(where):
@@ -350,3 +340,85 @@ def compiled(where):
 def compiled_whole(where):
     torch.compiler.reset()
     return training(torch.compile(wide(where, 4), backend="aot_eager"), 4)
+
+
+def own_optimizer(where):
+    """It is no `torch.optim.Optimizer`, and there is no `nn.Module`."""
+    weights = [(torch.randn(1024, 1024, device=where) / 32).requires_grad_() for _ in range(6)]
+    speeds = [torch.zeros_like(each) for each in weights]
+    for _ in range(STEPS + 2):
+        x = torch.randn(ROWS, 1024, device=where)
+        for weight in weights:
+            x = torch.tanh(x @ weight)
+        loss = x.square().mean()
+        with torch.no_grad():
+            gradients = torch.autograd.grad(loss, weights)
+            for weight, speed, gradient in zip(weights, speeds, gradients, strict=True):
+                weight.sub_(speed.lerp_(gradient, 0.1))
+        del gradients, gradient
+        yield loss.detach()
+
+
+def weight_listed_twice(where):
+    model = wide(where, 6)
+    listed = [*model.parameters(), model.blocks[0].linear.weight]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        optimizer = torch.optim.AdamW(listed, foreach=False)
+    return training(model, 4, optimizer)
+
+
+def cache_keyed_by_address(where):
+    def call(block, x):
+        weight = block.linear.weight
+        return block(x) + prepared.setdefault(weight.data_ptr(), weight.sum(1))
+
+    prepared = {}
+    yield from inference(wide(where, 24, call=call))
+    yield torch.tensor(len(prepared))
+
+
+def growing_cache(where):
+    caches = [torch.randn(512, 1024, device=where).sin() for _ in range(24)]
+    query = torch.randn(1, 1024, device=where)
+    for _ in range(STEPS + 2):
+        for at, cache in enumerate(caches):
+            caches[at] = torch.cat([cache, query])
+            query = torch.softmax(query @ caches[at].T, -1) @ caches[at]
+        yield query.sum()
+
+
+def resized_storages(where):
+    """Megatron frees what autograd has saved in this way, and FSDP its weights."""
+
+    def call(block, x):
+        y = block(x)
+        spare = y * 2
+        size = spare.untyped_storage().nbytes()
+        spare.untyped_storage().resize_(0)
+        spare.untyped_storage().resize_(size)
+        return y + torch._lazy_clone(spare.detach().fill_(0.5))
+
+    return training(deep(where, call=call), [8192] * 4)
+
+
+def compiled_autograd(where):
+    def backward(loss):
+        compiler = torch.compile(backend="eager", fullgraph=True)
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            loss.backward()
+
+    torch.compiler.reset()
+    return training(Stack(where, 64, 8), [8192] * 4, backward=backward)
+
+
+def sparse_gradients(where):
+    table = nn.Embedding(8192, 256, sparse=True, device=where)
+    model = Stack(where, 256, 8)
+    optimizer = torch.optim.SGD([*table.parameters(), *model.parameters()], lr=0.1)
+    for _ in range(STEPS):
+        loss = model(table(torch.randperm(8192, device=where)[:2048])).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.detach()

@@ -6,11 +6,11 @@ import re
 
 from support import ROOT
 
-LAYERS = ["_errors", "_loader", "_core", "_offloading", "_control", "_by_hand", "_tracing"]
+LAYERS = ["_errors", "_loader", "_core", "_control", "_by_hand", "_tracing"]
 LAYERS += ["_explaining", "_peaks", "_pytorch", "_cli"]
 NATIVE_LAYERS = ["base", "driver", "sim", "heap", "ledger", "order", "pages", "arena", "pinned"]
-NATIVE_LAYERS += ["growth", "host", "pool", "share", "trace", "cooperation", "guard", "memory"]
-NATIVE_LAYERS += ["torch", "python"]
+NATIVE_LAYERS += ["growth", "host", "pool", "uses", "offload", "share", "trace", "cooperation"]
+NATIVE_LAYERS += ["guard", "memory", "gate", "torch", "python"]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.glob("torch_pool/**/*.py")
@@ -62,4 +62,4 @@ def test_only_the_top_native_folders_know_of_pytorch_and_python():
     knowing = {
         path.parent.name for path in ROOT.glob("csrc/*/*") if foreign.search(path.read_text())
     }
-    assert knowing == {"torch", "python"}
+    assert knowing == {"gate", "torch", "python"}

@@ -44,6 +44,9 @@ void Arena::log_allocation(Block& block, const Origin* origin) {
 
 Block& Arena::retire_with_notes(Block& block, const Origin* origin) {
   log(Action::free_requested, block, origin);
+  if (block.attachment && find_notes(block)->ticket != 0) {
+    freed_tickets_.push_back(find_notes(block)->ticket);
+  }
   if (has_uses(block)) {
     block.state = BlockState::pending;
     ledger_.stats().pending_bytes.add(block.size);
@@ -87,6 +90,18 @@ Receipt Arena::hand_out(const Loan& loan, const Request& request) {
 void Arena::note_use(Block& block, const Use& use) {
   if (Journal* journal = ledger_.journal()) journal->used(block.address, use.stream);
   add_use(block, use);
+}
+
+void Arena::follow(Block& block, std::uint64_t ticket) {
+  // A free must not allocate, so there is room for the ticket of every live block.
+  const std::size_t most = freed_tickets_.size() + ledger_.stats().live_blocks.all.current;
+  if (freed_tickets_.capacity() < most) freed_tickets_.reserve(2 * most);
+  notes_of(block).ticket = ticket;
+}
+
+void Arena::take_freed(std::vector<std::uint64_t>& tickets) {
+  tickets.assign(freed_tickets_.begin(), freed_tickets_.end());
+  freed_tickets_.clear();
 }
 
 Block* Arena::live_block_around(Address address) const {

@@ -102,6 +102,12 @@ class Arena {
   /// Notes that another stream uses a live block.
   void note_use(Block& block, const Use& use);
   [[nodiscard]] Block* live_block_around(Address address) const;
+  /// See `FollowedBlocks`.
+  void follow(Block& block, std::uint64_t ticket);
+  void take_freed(std::vector<std::uint64_t>& tickets);
+  /// Of tensors that offloading has moved out of the pool.
+  [[nodiscard]] Bytes away_bytes() const { return away_bytes_; }
+  void set_away_bytes(Bytes size) { away_bytes_ = size; }
 
   // Memory comes and goes through these alone, and they keep all the accounts: the page table, the
   // area's footprint, the statistics and the headroom that is owed.
@@ -153,6 +159,8 @@ class Arena {
   PageTable table_;
   Loans loans_;
   DemotedPages demoted_;
+  std::vector<std::uint64_t> freed_tickets_;
+  Bytes away_bytes_ = 0;
   Bytes plain_held_ = 0;
   std::uint64_t segments_made_ = 0;
 };

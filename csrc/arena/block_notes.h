@@ -18,7 +18,8 @@ struct BlockNotes final : Attachment {
   Loan* loan = nullptr;
   std::uint64_t share = 0;  ///< Tells this allocation from later ones at the same address.
   std::chrono::steady_clock::time_point sent_at;  ///< When it was last shared.
-  bool is_demoted = false;  ///< At some time, if not now. See Note [Demoted pages].
+  std::uint64_t ticket = 0;  ///< Unless it is zero, offloading hears of the block's free by it.
+  bool is_demoted = false;   ///< At some time, if not now. See Note [Demoted pages].
 };
 
 inline const BlockNotes* find_notes(const Block& block) {

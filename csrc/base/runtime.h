@@ -28,6 +28,13 @@ struct Runtime {
   /// it, if that cannot be made sure of.
   std::function<bool(const std::function<void()>&)> hold_other_threads =
       [](const std::function<void()>&) { return false; };
+  /// Runs a step that may wait, and lets the language's other threads run meanwhile.
+  std::function<void(const std::function<void()>&)> let_others_run =
+      [](const std::function<void()>& step) { step(); };
+  /// Runs a step while each of the language's other threads is asleep, and cannot go on with the
+  /// program. False, without running it, if one of them stays busy.
+  std::function<bool(const std::function<void()>&)> while_others_sleep =
+      [](const std::function<void()>& step) { return step(), true; };
   /// A number that the ranks of one distributed job have in common. Zero for any other process.
   std::function<std::uint64_t()> team = [] { return 0; };
 };

@@ -23,6 +23,7 @@ namespace torch_pool {
   X(cuDriverGetVersion)             \
   X(cuEventCreate)                  \
   X(cuEventDestroy)                 \
+  X(cuEventElapsedTime)             \
   X(cuEventQuery)                   \
   X(cuEventRecord)                  \
   X(cuEventSynchronize)             \

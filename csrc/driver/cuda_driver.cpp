@@ -105,7 +105,7 @@ class CudaDriver final : public Driver {
 
   std::optional<PageHandle> create_host_page(Bytes size) override {
     const Scope scope(*this);
-    CUmemAllocationProp properties = page_properties(Extras::none);
+    CUmemAllocationProp properties = page_properties(Extras::exportable);
     properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
     // The nearest node is -1 on a machine that has none, and must then be given as 0.
     const int nearest = std::max(0, attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID));
@@ -117,7 +117,11 @@ class CudaDriver final : public Driver {
     const auto has_room = [&](int node) {
       return node != nearest && create_on(node) == CUDA_SUCCESS;
     };
-    const CUresult result = create_on(nearest);
+    CUresult result = create_on(nearest);
+    if (result != CUDA_SUCCESS && result != CUDA_ERROR_OUT_OF_MEMORY) {
+      properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_NONE;  // Only sharing it will fail.
+      result = create_on(nearest);
+    }
     if (result != CUDA_ERROR_OUT_OF_MEMORY) {
       api_.check(result, "cuMemCreate");
     } else if (std::ranges::none_of(memory_nodes(), has_room)) {
@@ -247,10 +251,28 @@ class CudaDriver final : public Driver {
     return event;
   }
 
+  EventHandle record_timed_event(Stream stream) override {
+    const Scope scope(*this);
+    CUevent event = nullptr;
+    TP_CUDA(cuEventCreate, &event, CU_EVENT_DEFAULT);
+    const CUresult result = api_.cuEventRecord(event, handle(stream));
+    if (result != CUDA_SUCCESS) api_.cuEventDestroy(event);
+    api_.check(result, "cuEventRecord");
+    const std::scoped_lock lock(mutex_);
+    return *single_use_events_.insert(from_pointer<EventHandle>(event)).first;
+  }
+
+  double seconds_between(EventHandle first, EventHandle second) override {
+    const Scope scope(*this);
+    float milliseconds = 0;
+    TP_CUDA(cuEventElapsedTime, &milliseconds, handle(first), handle(second));
+    return milliseconds / 1e3;
+  }
+
   void drop_event(EventHandle event) noexcept override {
     const std::scoped_lock lock(mutex_);
-    other_contexts_events_.erase(event) > 0 ? static_cast<void>(api_.cuEventDestroy(handle(event)))
-                                            : spare_events_.push_back(handle(event));
+    single_use_events_.erase(event) > 0 ? static_cast<void>(api_.cuEventDestroy(handle(event)))
+                                        : spare_events_.push_back(handle(event));
   }
 
   bool has_passed(EventHandle event) override {
@@ -511,7 +533,7 @@ class CudaDriver final : public Driver {
     api_.cuCtxPopCurrent(&other);
     api_.check(result, "cuEventRecord");
     const std::scoped_lock lock(mutex_);
-    return *other_contexts_events_.insert(from_pointer<EventHandle>(event)).first;
+    return *single_use_events_.insert(from_pointer<EventHandle>(event)).first;
   }
 
   // `cuCtxSynchronize` would destroy any capture under way. Freeing memory waits for the same work,
@@ -576,7 +598,7 @@ class CudaDriver final : public Driver {
   std::mutex mutex_;  ///< For the members below.
   std::set<Stream> lasting_{Stream{}};
   std::vector<CUevent> spare_events_;
-  std::set<EventHandle> other_contexts_events_;
+  std::set<EventHandle> single_use_events_;  ///< Timed, or of another context.
   std::map<PageHandle, Bytes> host_pages_;
 };
 

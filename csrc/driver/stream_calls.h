@@ -43,6 +43,10 @@ class StreamCalls : public virtual Device {
   /// An event that passes when the work queued so far on `stream` is done. If the stream is
   /// capturing, the event is good for nothing but `drop_event`.
   [[nodiscard]] virtual EventHandle record_event(Stream stream) = 0;
+  /// The same for a lasting stream, and the event also notes when it passes.
+  [[nodiscard]] virtual EventHandle record_timed_event(Stream stream) = 0;
+  /// Both are timed, and have passed.
+  [[nodiscard]] virtual double seconds_between(EventHandle first, EventHandle second) = 0;
   virtual void drop_event(EventHandle event) noexcept = 0;
   [[nodiscard]] virtual bool has_passed(EventHandle event) = 0;
   /// Later work on `stream` waits for the event, which may be another device's. The host goes on.

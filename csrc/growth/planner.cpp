@@ -345,7 +345,9 @@ Bytes Planner::allowance_for(const Miss& miss) {
 
 // Small tensors are left out, because many a loop keeps one more of them after each step.
 Point Planner::point_of(Bytes size) const {
-  const Bytes used = arena_.ledger().stats().live_bytes.of(SizeClass::large).current;
+  // A job that offloads has much the same bytes on the device in each of its layers.
+  const Bytes used =
+      arena_.ledger().stats().live_bytes.of(SizeClass::large).current + (3 * arena_.away_bytes());
   return Point{(size * 0x9E3779B97F4A7C15ULL) ^ used};
 }
 

@@ -1,5 +1,7 @@
 #include "guard/guard.h"
 
+#include "offload/offloader.h"
+
 namespace torch_pool {
 namespace {
 
@@ -17,9 +19,13 @@ constexpr Intervals kInterval;
 }  // namespace
 
 Guard::Guard(std::shared_ptr<Driver> driver, const Settings& settings, Surroundings surroundings)
-    : surroundings_(std::move(surroundings)), pool_(std::move(driver), settings, hooks()) {
+    : surroundings_(std::move(surroundings)),
+      pool_(std::move(driver), settings, hooks()),
+      offloader_(std::make_unique<Offloader>(pool_, surroundings_.runtime)) {
   pool_.prepare_on_next_miss();
 }
+
+Guard::~Guard() = default;
 
 Hooks Guard::hooks() {
   return {
@@ -42,6 +48,7 @@ Hooks Guard::hooks() {
             const std::scoped_lock lock(mutex_);
             last_oom_ = shortage;
           },
+      .offloading = [this] { return offloader_.get(); },
       .wants_tidying = [this] { ticker_.wake(); },
   };
 }
@@ -49,6 +56,7 @@ Hooks Guard::hooks() {
 void Guard::configure(const Configurator::Change& change, Stream stream,
                       Configurator::Scope scope) {
   configurator_.configure(change, stream, scope);
+  offloader_->follow_settings({stream});
   if (changes_.is_open()) follow_pressure();
   cooperation_.follow_settings();
 }

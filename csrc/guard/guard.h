@@ -16,6 +16,8 @@
 
 namespace torch_pool {
 
+class Offloader;
+
 /// One device's pool, and all that watches over it. Safe from any thread.
 class Guard {
  public:
@@ -27,8 +29,13 @@ class Guard {
   };
 
   Guard(std::shared_ptr<Driver> driver, const Settings& settings, Surroundings surroundings);
+  Guard(const Guard&) = delete;
+  Guard& operator=(const Guard&) = delete;
+  ~Guard();
 
   [[nodiscard]] Pool& pool() { return pool_; }
+  [[nodiscard]] const Runtime& runtime() const { return surroundings_.runtime; }
+  [[nodiscard]] Offloader& offloader() { return *offloader_; }
   [[nodiscard]] Recovery& recovery() { return recovery_; }
   [[nodiscard]] Reservations& reservations() { return reservations_; }
   [[nodiscard]] Scopes& scopes() { return scopes_; }
@@ -73,6 +80,7 @@ class Guard {
 
   Surroundings surroundings_;
   Pool pool_;
+  std::unique_ptr<Offloader> offloader_;
   Recovery recovery_{surroundings_.runtime};
   Reservations reservations_{pool_, surroundings_.runtime};
   Configurator configurator_{pool_, reservations_, surroundings_.runtime, surroundings_.first_used};

@@ -3,9 +3,15 @@
 namespace torch_pool {
 
 Bytes Demotion::demote(std::span<const Address> cold, Bytes size, const Caller& caller) {
-  return in_session(caller, Taking::all, [&](const Session& session) {
+  const auto work = [&](const Session& session) {
     return demote_pages(session, coldest(session, cold, size, false), true);
-  });
+  };
+  order_.captures.refresh(caller.stream);
+  if (!order_.captures.any()) return in_session(caller, Taking::all, work);
+  // A graph cannot spill, so this is its only way to get room. Its kernels have not run yet.
+  const Session session(swap_, [](const ArenaLock& lock) { return spaces_for(lock, Taking::all); });
+  order_.timeline.wait_for_devices();
+  return work(session);
 }
 
 Bytes Demotion::arrange(std::span<const Address> cold, Bytes size, const Caller& caller) {
@@ -58,33 +64,44 @@ bool Demotion::release_spare_host_pages(const Caller& caller) {
 }
 
 Bytes Demotion::on_host(Address start) {
-  const ArenaLock lock = arena_.lock();
-  const Block* block = lock->live().find(start);
-  if (block == nullptr || !may_be_on_host(*block) || area_of(*block).is_absent()) return 0;
   Bytes size = 0;
-  for (Address at = start; at < block->end();) {
-    const auto [home, place] = lock->table().home_at(at);
-    size += place == Place::host ? home.within(block->range()).size : 0;
-    at = home.end();
+  for (const Home& each : stretches_of(start)) {
+    size += each.place == Place::host ? each.range.size : 0;
   }
   return size;
+}
+
+std::vector<Home> Demotion::stretches_of(Address start) {
+  const ArenaLock lock = arena_.lock();
+  const Block* block = lock->live().find(start);
+  if (block == nullptr || area_of(*block).is_absent()) return {};
+  if (!may_be_on_host(*block)) return {{block->range(), Place::device}};
+  std::vector<Home> stretches;
+  for (Address at = start; at < block->end(); at = stretches.back().range.end()) {
+    const auto [home, place] = lock->table().home_at(at);
+    if (stretches.empty() || stretches.back().place != place) stretches.push_back({{at, 0}, place});
+    stretches.back().range.size += home.within(block->range()).size;
+  }
+  return stretches;
 }
 
 Bytes Demotion::in_session(const Caller& caller, Taking taking,
                            const std::function<Bytes(const Session&)>& work) {
   if (!collect_idle(caller)) return 0;
-  const Session session(swap_, [&](const ArenaLock& lock) {
-    std::vector<Space*> spaces;
-    if (!lock->is_paging() || !lock->spaces().main().is_present()) return spaces;
-    for (Space& space : lock->spaces().all()) {
-      const bool is_wanted =
-          taking == Taking::all || space.role == Role::spill || lock->demoted().has_any_in(space);
-      if (is_wanted && space.is_eager() && space.is_present()) spaces.push_back(&space);
-    }
-    return spaces;
-  });
+  const Session session(swap_, [&](const ArenaLock& lock) { return spaces_for(lock, taking); });
   // Other threads may have queued work until the spaces were taken from them.
   return !session.spaces().empty() && reclaimer_.drain() ? work(session) : 0;
+}
+
+std::vector<Space*> Demotion::spaces_for(const ArenaLock& lock, Taking taking) {
+  std::vector<Space*> spaces;
+  if (!lock->is_paging() || !lock->spaces().main().is_present()) return spaces;
+  for (Space& space : lock->spaces().all()) {
+    const bool is_wanted =
+        taking == Taking::all || space.role == Role::spill || lock->demoted().has_any_in(space);
+    if (is_wanted && space.is_eager() && space.is_present()) spaces.push_back(&space);
+  }
+  return spaces;
 }
 
 bool Demotion::collect_idle(const Caller& caller) {

@@ -23,7 +23,7 @@ class Demotion {
         cache_(cache),
         swap_(swap) {}
 
-  // These do nothing during a capture, and return the bytes that they moved.
+  // These return the bytes that they moved. All but the first do nothing during a capture.
 
   /// Demotes about `size` more bytes of `cold`.
   Bytes demote(std::span<const Address> cold, Bytes size, const Caller& caller);
@@ -40,6 +40,8 @@ class Demotion {
   bool release_spare_host_pages(const Caller& caller);
   /// The bytes of the live block at `start` that are on the host.
   [[nodiscard]] Bytes on_host(Address start);
+  /// That block, cut wherever it passes from host pages to device pages, or back.
+  [[nodiscard]] std::vector<Home> stretches_of(Address start);
 
  private:
   using Session = PageSwap::Session;
@@ -61,6 +63,7 @@ class Demotion {
   /// Runs `work` once the device is idle and the spaces are this thread's, unless it cannot be.
   Bytes in_session(const Caller& caller, Taking taking,
                    const std::function<Bytes(const Session&)>& work);
+  [[nodiscard]] static std::vector<Space*> spaces_for(const ArenaLock& lock, Taking taking);
   /// Waits for the device, and clears away the host pages that are idle. False during a capture.
   [[nodiscard]] bool collect_idle(const Caller& caller);
   [[nodiscard]] Bytes host_bytes() { return arena_.lock()->ledger().on_host(); }

@@ -40,11 +40,19 @@ std::vector<Demotion::UsedPage> Demotion::host_pages(const Session& session,
   std::vector<UsedPage> found;
   Bytes size = 0;
   const ArenaLock lock = arena_.lock();
+  std::set<Address> staying = promotion.staying;
+  lock->live().for_each([&](Address start, const Block& block) {
+    if (!is_shared(block) || !may_be_on_host(block) || !session.has(area_of(block).space)) return;
+    // Another process has mapped its pages.
+    for (Address at = start; at < block.end(); at = lock->table().home_at(at).range.end()) {
+      staying.insert(lock->table().home_at(at).range.start);
+    }
+  });
   for (const Space* space : spaces) {
     for (Area* area : space->areas(Backing::paged)) {
       for (const Range& stretch : area->backed_stretches()) {
         for (const Home& home : lock->table().homes_in(stretch)) {
-          const bool stays = size >= promotion.most || promotion.staying.contains(home.range.start);
+          const bool stays = size >= promotion.most || staying.contains(home.range.start);
           if (home.place != Place::host || stays) continue;
           found.push_back({area, home});
           size += home.range.size;

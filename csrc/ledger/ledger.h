@@ -92,7 +92,7 @@ class Ledger {
   /// Calls `watcher` at once too. An empty one stops the calls.
   void watch(Watcher watcher);
 
-  enum class Reader : std::uint8_t { scopes, offloading, late_enable };
+  enum class Reader : std::uint8_t { scopes, late_enable };
   /// The most bytes that were live since that reader's last call.
   [[nodiscard]] Bytes take_recent_peak(Reader reader);
   /// What the first observer that threw had to say. It is returned once.
@@ -113,7 +113,7 @@ class Ledger {
   Watcher watcher_;
   std::optional<std::string> complaint_;
   bool has_complained_ = false;
-  std::array<Bytes, 3> unread_peaks_{};
+  std::array<Bytes, 2> unread_peaks_{};
 };
 
 }  // namespace torch_pool

@@ -12,6 +12,7 @@ std::shared_ptr<Captures::Capture> Captures::add(Stream stream, Phase phase) {
   capture->phase = phase;
   const std::scoped_lock lock(mutex_);
   any_ = true;
+  ++count_;
   return captures_.emplace_back(std::move(capture));
 }
 

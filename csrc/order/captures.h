@@ -34,6 +34,8 @@ class Captures {
 
   /// As of the last `refresh`. Makes no driver call.
   [[nodiscard]] bool any() const { return any_; }
+  /// How many were ever announced.
+  [[nodiscard]] std::uint64_t count() const { return count_; }
 
   std::shared_ptr<Capture> add(Stream stream, Phase phase);
   /// Notes that a capture has begun, even one that had seemed over. Makes no driver call.
@@ -45,6 +47,7 @@ class Captures {
  private:
   StreamCalls& driver_;
   std::atomic<bool> any_{false};
+  std::atomic<std::uint64_t> count_{0};
   SpinLock mutex_;
   std::vector<std::shared_ptr<Capture>> captures_;
 };

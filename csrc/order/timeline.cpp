@@ -95,9 +95,13 @@ void Timeline::order_after(Stream stream, Epoch epoch) {
 bool Timeline::synchronize() {
   if (own_.captures().any()) return false;
   const Epoch epoch = now_++;
-  for (const auto& device : copy_under(mutex_, devices_)) device->synchronize();
+  wait_for_devices();
   pass(epoch);
   return true;
+}
+
+void Timeline::wait_for_devices() {
+  for (const auto& device : copy_under(mutex_, devices_)) device->synchronize();
 }
 
 }  // namespace torch_pool

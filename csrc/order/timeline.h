@@ -41,6 +41,8 @@ class Timeline {
   void order_after(Stream stream, Epoch epoch);
   /// Waits on the host until all that was freed so far is clean. False, at once, during a capture.
   [[nodiscard]] bool synchronize();
+  /// Waits on the host for all queued work, during a capture too. No fence counts as passed.
+  void wait_for_devices();
 
  private:
   struct Fence {

@@ -32,10 +32,6 @@ std::optional<Share> Exports::share(Address address) {
     throw Error(
         "this GPU cannot share mapped pages between processes; create the tensor inside"
         " `with torch_pool.plain_memory():`");
-  } else if (std::ranges::count(lock->table().homes_in(share.memory), Place::host, &Home::place) >
-             0) {
-    throw Error(
-        "cannot share a tensor that has spilled or is offloaded; call torch_pool.unspill() first");
   }
   BlockNotes& notes = notes_of(*block);
   if (notes.share == 0) notes.share = ++shares_;

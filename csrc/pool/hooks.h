@@ -13,10 +13,23 @@ using Remedy = std::function<bool(const Shortage&)>;
 
 /// Why cold memory has to leave the device.
 enum class ShedFor : std::uint8_t { request, budget };
-/// Foreign code that makes room for a request of some size, or sheds so many bytes, cold or not,
-/// to stay within the budget. True if it moved anything. The size is zero for a request that must
-/// spill whatever leaves.
-using Shedder = std::function<bool(Bytes, ShedFor)>;
+
+/// Offloading, as the pool sees it. It runs without the pool's lock, and may call the pool.
+class Offloading {
+ public:
+  /// Smaller blocks are not worth the time that it takes to follow them.
+  static constexpr Bytes kSmallest = kMiB;
+
+  virtual ~Offloading() = default;
+  /// Makes room for a request of some size, or sheds so many bytes, cold or not, to stay within
+  /// the budget. True if it moved anything. The size is zero for a request that must spill anyway.
+  virtual bool shed(Bytes size, ShedFor reason, const Caller& caller) = 0;
+  /// These two surround each request of at least `kSmallest`, while `Pool::report_requests` is on.
+  virtual void before_request(const Request& request) = 0;
+  virtual void after_request(const Request& request, Range block) = 0;
+  /// The cache is being emptied. True if the spare host pages will be needed again soon.
+  virtual bool keeps_host_memory() = 0;
+};
 
 /// Memory that the pool may have to get from the device, and so from under its neighbours.
 struct Need {
@@ -52,6 +65,8 @@ struct Hooks {
   /// Called when a request cannot be met. Its result is asked for remedies until it says no.
   std::function<Remedy()> recover{};
   std::function<void(const Shortage&)> failed{};
+  /// Null for a pool that only spills.
+  std::function<Offloading*()> offloading = [] { return nullptr; };
   /// Asks for `watch_kept_headroom`, `repay_headroom` and `tidy_spill` to be called soon. It must
   /// not throw.
   std::function<void()> wants_tidying = [] {};

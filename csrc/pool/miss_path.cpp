@@ -60,6 +60,24 @@ Receipt MissPath::allocate(const Request& request) {
   fail(size, request.caller, spilling);
 }
 
+std::optional<Address> MissPath::try_allocate(Bytes size, Stream stream, bool may_spill) {
+  static constexpr std::array kRemedies{&MissPath::take_free_block, &MissPath::move_or_grow,
+                                        &MissPath::borrow_headroom, &MissPath::wait_on_stream,
+                                        &MissPath::wait_on_host,    &MissPath::spill};
+  ArenaLock lock = arena_.lock();
+  Space& main = lock->spaces().main();
+  if (!lock->is_paging() || !main.is_present()) return std::nullopt;
+  Attempt attempt{.need = {size, {stream}},
+                  .request = {size, {stream}},
+                  .miss = {.space = main.shared_from_this(),
+                           .area = &main.area(Backing::paged, size_class_of(size)),
+                           .size = block_size(size),
+                           .caller = {stream}}};
+  lock.unlock();
+  const std::span remedies = std::span(kRemedies).first(kRemedies.size() - (may_spill ? 0 : 1));
+  return run(remedies, attempt) ? std::optional(attempt.receipt.block.start) : std::nullopt;
+}
+
 void MissPath::reserve(Bytes size, const Caller& caller) {
   static constexpr std::array kRemedies{&MissPath::serve_whole, &MissPath::wait_for_other_threads,
                                         &MissPath::ask_neighbours, &MissPath::release_inherited};
@@ -146,18 +164,18 @@ MissPath::Outcome MissPath::run_hooks_unless_on_host(Attempt& attempt) {
 MissPath::Outcome MissPath::offload(Attempt& attempt) {
   const Miss& miss = attempt.miss;
   if (const ArenaLock lock = arena_.lock();
-      miss.capturing || !settings_(lock).offload || !makes_progress(lock, attempt)) {
+      !settings_(lock).offload || !makes_progress(lock, attempt)) {
     return Outcome::next;
   }
-  if (shed(miss.size, ShedFor::request)) return Outcome::again;
+  if (shed(miss.size, ShedFor::request, miss.caller)) return Outcome::again;
   // A request that cannot spill, as in a region, has others make way, cold or not.
-  if (spill_.suits(arena_.lock(), miss)) return Outcome::next;
+  if (order_.captures.any() || spill_.suits(arena_.lock(), miss)) return Outcome::next;
   const bool has_shed = inspector_.shortage(miss.size, Purpose::allocate).could_ever_fit() &&
-                        shed(miss.size, ShedFor::budget);
+                        shed(miss.size, ShedFor::budget, miss.caller);
   return has_shed ? Outcome::again : Outcome::next;
 }
 
-/// Whatever the shedder says, it runs again and again only while the live bytes on the device fall.
+/// Whatever offloading says, it runs again and again only while the live bytes on the device fall.
 bool MissPath::makes_progress(const ArenaLock& lock, Attempt& attempt) {
   const auto on_device =
       static_cast<std::int64_t>(lock->ledger().live() - lock->ledger().on_host());
@@ -207,25 +225,21 @@ void MissPath::collect_shared() const {
   if (exports_.any() && hooks_.collect_shared) hooks_.collect_shared();
 }
 
-void MissPath::set_shedder(Shedder shedder) {
-  auto other = shedder ? std::make_shared<const Shedder>(std::move(shedder)) : nullptr;
-  shedder_(arena_.lock()).swap(other);
-}
-
-bool MissPath::shed(Bytes size, ShedFor reason) {
+bool MissPath::shed(Bytes size, ShedFor reason, const Caller& caller) {
+  Offloading* offloading = hooks_.offloading();
   ArenaLock lock = arena_.lock();
-  const std::shared_ptr<const Shedder> shedder = settings_(lock).offload ? shedder_(lock) : nullptr;
   const Bytes most = std::min(lock->budget().limit(), pages_.driver.traits().capacity);
-  const bool may_run = shedder && !order_.captures.any() && lock->is_paging();
+  const bool may_run = settings_(lock).offload && lock->is_paging();
   lock.unlock();
-  return may_run && (*shedder)(reason == ShedFor::budget || size <= most ? size : 0, reason);
+  return may_run && offloading != nullptr &&
+         offloading->shed(reason == ShedFor::budget || size <= most ? size : 0, reason, caller);
 }
 
-bool MissPath::shed_to_limit() {
+bool MissPath::shed_to_limit(const Caller& caller) {
   ArenaLock lock = arena_.lock();
   const Bytes excess = surplus(lock->ledger().held(), lock->budget().limit());
   lock.unlock();
-  return excess > 0 && shed(excess, ShedFor::budget);
+  return excess > 0 && shed(excess, ShedFor::budget, caller);
 }
 
 OutOfMemory MissPath::error_for(Bytes size, Purpose purpose, Spilling spilling) const {

@@ -38,9 +38,10 @@ class MissPath {
   void reserve(Bytes size, const Caller& caller);
   Bytes resume(Tag tag, const Caller& caller);
 
-  void set_shedder(Shedder shedder);
+  /// For offloading's own copies: a block of the main pool, for which no hook runs.
+  [[nodiscard]] std::optional<Address> try_allocate(Bytes size, Stream stream, bool may_spill);
   /// With `offload`, moves what is held beyond the budget to the host. True if it moved anything.
-  bool shed_to_limit();
+  bool shed_to_limit(const Caller& caller);
   void prepare_on_next_miss() { wants_preparing_ = static_cast<bool>(hooks_.prepare); }
   /// Frees the blocks that other processes have let go of.
   void collect_shared() const;
@@ -114,7 +115,7 @@ class MissPath {
 
   void before_miss();
   [[nodiscard]] static bool makes_progress(const ArenaLock& lock, Attempt& attempt);
-  [[nodiscard]] bool shed(Bytes size, ShedFor reason);
+  [[nodiscard]] bool shed(Bytes size, ShedFor reason, const Caller& caller);
   [[nodiscard]] OutOfMemory error_for(Bytes size, Purpose purpose, Spilling spilling = {}) const;
   [[noreturn]] void fail(Bytes size, const Caller& caller, Spilling spilling = {});
 
@@ -133,7 +134,6 @@ class MissPath {
   const Hooks& hooks_;
   std::atomic<bool> wants_preparing_{false};
   UnderLock<MoveCost> move_cost_;
-  UnderLock<std::shared_ptr<const Shedder>> shedder_;
 };
 
 }  // namespace torch_pool

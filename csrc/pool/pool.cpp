@@ -10,11 +10,11 @@ Pool::Pool(std::shared_ptr<Driver> driver, const Settings& settings, Hooks hooks
 Pool::~Pool() {
   if (!reclaimer_.release_everything()) return;
   pause_.release_everything();
+  host_heap_.release_everything();
   host_cache_.release(HostUse::offloading);
 }
 
-Block* Pool::find_hit(const ArenaLock& lock, const Request& request) {
-  const Bytes largest = largest_hit_.load(std::memory_order_relaxed);
+Block* Pool::find_hit(const ArenaLock& lock, const Request& request, Bytes largest) {
   Area* area = request.size <= largest ? lock->find_area(request) : nullptr;
   if (area == nullptr || !area->space.is_present()) [[unlikely]] {
     return nullptr;
@@ -24,21 +24,47 @@ Block* Pool::find_hit(const ArenaLock& lock, const Request& request) {
 
 // A hit, and the free of a block that one stream used, make no driver call and no `malloc`.
 [[gnu::flatten]] Receipt Pool::allocate(const Request& request) {
-  if (const ArenaLock lock = arena_.lock(); Block* block = find_hit(lock, request)) [[likely]] {
+  if (const ArenaLock lock = arena_.lock();
+      Block* block = find_hit(lock, request, largest_hit_.load(std::memory_order_relaxed)))
+      [[likely]] {
     return lock->take(*block, block_size(request.size), request);
   }
   return allocate_after_miss(request);
 }
 
-/// In a job with several streams, most misses need only the blocks that have finished waiting.
 Receipt Pool::allocate_after_miss(const Request& request) {
-  if (reclaimer_.collect_pending()) {
+  const bool is_large = request.size >= Offloading::kSmallest;
+  if (is_large && reports_requests_) hooks_.offloading()->before_request(request);
+  const Receipt receipt = serve(request);
+  // Offloading may have begun during this very request.
+  if (is_large && reports_requests_) hooks_.offloading()->after_request(request, receipt.block);
+  return receipt;
+}
+
+/// In a job with several streams, most misses need only the blocks that have finished waiting. And
+/// a request that is reported may be no miss at all.
+Receipt Pool::serve(const Request& request) {
+  if ((reclaimer_.collect_pending() || reports_requests_) && !diverts_hits_) {
     const ArenaLock lock = arena_.lock();
-    if (Block* block = find_hit(lock, request)) {
+    if (Block* block = find_hit(lock, request, largest_request_)) {
       return lock->take(*block, block_size(request.size), request);
     }
   }
   return miss_path_.allocate(request);
+}
+
+void Pool::divert_hits(bool diverts) {
+  if (diverts_hits_.exchange(diverts) != diverts) choose_largest_hit(arena_.lock());
+}
+
+void Pool::report_requests(bool reports) {
+  reports_requests_ = reports;
+  choose_largest_hit(arena_.lock());
+}
+
+void Pool::choose_largest_hit(const ArenaLock& /*lock*/) {
+  const Bytes unreported = reports_requests_ ? Offloading::kSmallest - 1 : largest_request_;
+  largest_hit_ = diverts_hits_ ? 0 : unreported;
 }
 
 [[gnu::flatten]] std::optional<Receipt> Pool::free(Address address, const Origin* origin) {
@@ -141,7 +167,7 @@ void Pool::configure(const std::function<void(Settings&)>& change, const Caller&
   order_.captures.refresh(caller.stream);
   driver_->attempt([&] {
     reclaimer_.shrink_to_limit(caller);
-    if (miss_path_.shed_to_limit()) reclaimer_.shrink_to_limit(caller);
+    if (miss_path_.shed_to_limit(caller)) reclaimer_.shrink_to_limit(caller);
   });
 }
 
@@ -174,13 +200,12 @@ void Pool::trim(const Caller& caller, const PoolId& only) {
   forget_idle_streams(lock);
 }
 
-/// A job that offloads and empties the cache in every step must not make its host pages anew.
 void Pool::release_idle_host_memory(const Caller& caller) {
-  constexpr std::chrono::seconds kStillOffloading{60};
   reclaimer_.release_idle_host_pages(caller);
-  const bool is_offloading =
-      settings().offload && (copier_.was_used_within(kStillOffloading) || overflow_.on_host() > 0);
-  if (!is_offloading) demotion_.release_spare_host_pages(caller);
+  Offloading* offloading = hooks_.offloading();
+  if (offloading == nullptr || !offloading->keeps_host_memory()) {
+    demotion_.release_spare_host_pages(caller);
+  }
 }
 
 Bytes Pool::release_idle(const Caller& caller) {
@@ -193,7 +218,7 @@ Bytes Pool::release_idle(const Caller& caller) {
 
 Bytes Pool::promote_all(const Caller& caller) {
   demotion_.promote_all(caller);
-  return overflow_.on_host();
+  return room_.read().on_host;
 }
 
 /// An external stream that has no memory left need not hold up fences any more.

@@ -5,8 +5,9 @@
 #include <optional>
 
 #include "arena/observation.h"
-#include "host/async_copier.h"
-#include "host/overflow.h"
+#include "host/host_heap.h"
+#include "host/room.h"
+#include "pool/followed_blocks.h"
 #include "pool/headroom.h"
 #include "pool/miss_path.h"
 #include "pool/private_pools.h"
@@ -35,7 +36,7 @@ class Pool {
   /// The size of the free block that a request would hit, or `kUnlimited` if it would miss.
   [[nodiscard]] Bytes size_of_hit(const Request& request) {
     const ArenaLock lock = arena_.lock();
-    const Block* block = find_hit(lock, request);
+    const Block* block = find_hit(lock, request, largest_request_);
     return block != nullptr ? block->size : kUnlimited;
   }
   /// Allocates at an address that is free in the request's pool, or throws `Error`.
@@ -56,7 +57,7 @@ class Pool {
   void require_present(Address address);
 
   /// While this is on, every request goes the way of a miss, and so past `Hooks::await_turn`.
-  void divert_hits(bool diverts) { largest_hit_ = diverts ? 0 : largest_request_; }
+  void divert_hits(bool diverts);
 
   // Settings and limits
 
@@ -100,15 +101,26 @@ class Pool {
   /// returns true. Throws `PauseError` or `OutOfMemory`.
   Bytes resume(Tag tag, const Caller& caller = {}, const std::function<bool()>& wait = {});
   void release_pause_memory() { pause_.release_memory(); }
+
+  // For offloading
+
+  /// While this is on, `Offloading` hears of each large request.
+  void report_requests(bool reports);
+  [[nodiscard]] std::optional<Address> try_allocate(Bytes size, Stream stream, bool may_spill) {
+    return miss_path_.try_allocate(size, stream, may_spill);
+  }
   [[nodiscard]] Demotion& demotion() { return demotion_; }
-  [[nodiscard]] AsyncCopier& copier() { return copier_; }
-  [[nodiscard]] Overflow& overflow() { return overflow_; }
-  void set_shedder(Shedder shedder) { miss_path_.set_shedder(std::move(shedder)); }
+  [[nodiscard]] FollowedBlocks& followed_blocks() { return followed_blocks_; }
+  [[nodiscard]] HostHeap& host_heap() { return host_heap_; }
+  [[nodiscard]] Room& room() { return room_; }
+  [[nodiscard]] const Captures& captures() const { return order_.captures; }
 
   // Streams, graphs, other devices and other processes
 
   /// Waits for the device and its peers. False, at once, during a capture.
   [[nodiscard]] bool synchronize();
+  /// The same during a capture too, but no memory comes free by it.
+  void wait_for_devices() { order_.timeline.wait_for_devices(); }
   /// Whether a capture that PyTorch has announced is under way.
   [[nodiscard]] bool is_capturing();
   [[nodiscard]] PrivatePools& private_pools() { return private_pools_; }
@@ -149,8 +161,10 @@ class Pool {
     bool repays = false;
   };
 
-  [[nodiscard]] Block* find_hit(const ArenaLock& lock, const Request& request);
+  [[nodiscard]] Block* find_hit(const ArenaLock& lock, const Request& request, Bytes largest);
   [[gnu::noinline]] Receipt allocate_after_miss(const Request& request);
+  [[nodiscard]] Receipt serve(const Request& request);
+  void choose_largest_hit(const ArenaLock& lock);
   [[gnu::noinline]] void do_chores(const Chores& chores);
   void note_use(const ArenaLock& lock, Block& block, StreamCalls& device, Stream stream);
   void apply(const ArenaLock& lock, const Settings& settings);
@@ -160,7 +174,9 @@ class Pool {
   // Each part uses only those above it.
   std::shared_ptr<Driver> driver_;
   const Bytes largest_request_ = driver_->traits().address_budget;
-  std::atomic<Bytes> largest_hit_{largest_request_};
+  std::atomic<bool> diverts_hits_{false};
+  std::atomic<bool> reports_requests_{false};
+  std::atomic<Bytes> largest_hit_{largest_request_};  ///< It follows from those three.
   Hooks hooks_;
   ActivityLog activity_;
   StreamOrder order_{driver_, activity_};
@@ -175,8 +191,9 @@ class Pool {
   Spill spill_{arena_, pages_, order_, planner_, grower_, reclaimer_, hooks_.warn};
   Demotion demotion_{arena_, pages_, order_, planner_, reclaimer_, host_cache_, swap_};
   Pause pause_{arena_, pages_, driver_, planner_, grower_, reclaimer_, host_cache_, swap_};
-  AsyncCopier copier_{arena_, host_cache_, *driver_};
-  Overflow overflow_{arena_, *driver_};
+  HostHeap host_heap_{arena_, pages_, host_cache_, *driver_};
+  Room room_{arena_, *driver_};
+  FollowedBlocks followed_blocks_{arena_};
   Headroom headroom_{arena_, order_, reclaimer_};
   PrivatePools private_pools_{arena_, order_, reclaimer_};
   Exports exports_{arena_, pages_, *driver_};

@@ -36,15 +36,23 @@ void interruptible_sleep(Seconds time);
 /// Its `hold_other_threads` and `team`.
 bool hold_other_threads(const std::function<void()>& step);
 std::uint64_t distributed_team();
-/// Whether this thread is inside that step, and so must keep the GIL.
+/// Its `let_others_run` and `while_others_sleep`.
+void let_others_run(const std::function<void()>& step);
+bool while_others_sleep(const std::function<void()>& step);
+/// Runs a step during which this thread must keep the GIL, and says whether it is inside one.
+void hold_gil_during(const std::function<void()>& step);
 bool is_holding_other_threads();
 
 /// Ends the trace that the pool is recording, if any, and begins one in `path`, if given.
 void record_trace(Pool& pool, const std::optional<std::string>& path);
 
+/// From now on, the gate hears of each pointer that Python code takes.
+void watch_pointers();
+
 void bind_settings(pybind11::module_& module);
 void bind_errors();
 void bind_guard(pybind11::module_& module);
+void bind_offloading(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_traces(pybind11::module_& module);
 void bind_steps(pybind11::module_& module);

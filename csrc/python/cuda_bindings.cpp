@@ -5,6 +5,7 @@
 #include "base/process.h"
 #include "driver/cuda_driver.h"
 #include "python/bindings.h"
+#include "torch/callers.h"
 #include "torch/late_allocator.h"
 #include "torch/pinned.h"
 #include "trace/replay.h"
@@ -24,7 +25,10 @@ void bind_installing(py::module_& module) {
   module.def("allocator", &allocator);
   module.def("stock_is_in_use", [] { return caching::get()->initialized(); });
   module.def("take_over", &LateAllocator::take_over, ReleaseGil());
-  module.def("finish_install", [] { Allocator::get().finish_install(); });
+  module.def("finish_install", [] {
+    Allocator::get().finish_install();
+    watch_pointers();
+  });
   module.def("adopt_storage", [](std::uintptr_t storage) {
     if (storage != 0) LateAllocator::adopt(*to_pointer<c10::StorageImpl*>(Address{storage}));
   });
@@ -44,18 +48,9 @@ void bind_libraries(py::module_& module) {
 }
 
 /// PyTorch holds the GIL while it sends or opens a tensor, and during some allocations.
-void wait_without_gil(const std::function<void()>& step) {
-  if (PyGILState_Check() == 0 || Py_IsInitialized() == 0 || is_holding_other_threads()) {
-    step();
-    return;
-  }
-  const py::gil_scoped_release released;
-  step();
-}
-
 ShareRuntime python_share_runtime() {
   const py::object command = py::module_::import("torch_pool._core.keeper").attr("command")();
-  return {command.cast<std::vector<std::string>>(), wait_without_gil};
+  return {command.cast<std::vector<std::string>>(), let_others_run};
 }
 
 /// No thread of ours may be inside the driver while the process exits.
@@ -84,6 +79,17 @@ std::vector<Bytes> live_bytes() {
   if (in_forked_child()) return sizes;
   for (Pool* pool : Allocator::get().devices().pools()) sizes.push_back(pool->live_bytes());
   return sizes;
+}
+
+Bytes workspace_bytes(int device) {
+  Bytes size = 0;
+  for (const Address block : cublas_workspaces()) {
+    for (const Home& part :
+         Allocator::get().devices().pool(device).demotion().stretches_of(block)) {
+      size += part.range.size;
+    }
+  }
+  return size;
 }
 
 /// Tries each ability for real, because drivers have been known to advertise what then fails.
@@ -128,6 +134,7 @@ void bind_cuda(py::module_& module) {
   module.def("trace_to", &trace_to, ReleaseGil());
   module.def("mark_step", &mark_step, ReleaseGil());
   module.def("live_bytes", &live_bytes);
+  module.def("workspace_bytes", &workspace_bytes, ReleaseGil());
   module.def("driver_version", &cuda_driver_version);
   module.def("examine", &examine, "device"_a);
   module.def("replay",

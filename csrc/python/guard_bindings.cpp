@@ -4,8 +4,8 @@
 #include "arena/thread_state.h"
 #include "base/process.h"
 #include "guard/guard.h"
+#include "offload/offloader.h"
 #include "python/bindings.h"
-#include "python/offload_bindings.h"
 #include "sim/sim_driver.h"
 
 namespace py = pybind11;
@@ -55,6 +55,15 @@ void bind_state(GuardClass& type) {
             const std::optional<Quantity> budget = g.pool().settings().budget;
             if (!budget) return std::nullopt;
             return budget->of(g.pool().driver().traits().capacity);
+          },
+          ReleaseGil())
+      .def(
+          "host_limit",
+          [](Guard& g) {
+            return g.pool()
+                .settings()
+                .offload.value_or(Quantity{})
+                .of(g.pool().driver().traits().capacity);
           },
           ReleaseGil())
       .def("account", &account_of)
@@ -169,7 +178,10 @@ void bind_leaving_the_device(py::module_& module, GuardClass& type) {
   });
   type.def(
           "unspill",
-          [](Guard& g, std::uintptr_t stream) { return up_to_date(g).unspill({Stream{stream}}); },
+          [](Guard& g, std::uintptr_t stream) {
+            up_to_date(g);
+            return g.offloader().unspill({Stream{stream}});
+          },
           ReleaseGil())
       .def(
           "pause",
@@ -201,7 +213,6 @@ void bind_guard(py::module_& module) {
   bind_watching(module, type);
   bind_simulation(module);
   bind_leaving_the_device(module, type);
-  bind_offloading(module);
 }
 
 }  // namespace torch_pool

@@ -67,6 +67,12 @@ thread_local bool holds_other_threads = false;
 
 bool is_holding_other_threads() { return holds_other_threads; }
 
+void hold_gil_during(const std::function<void()>& step) {
+  holds_other_threads = true;
+  const OnExit end([] { holds_other_threads = false; });
+  step();
+}
+
 bool hold_other_threads(const std::function<void()>& step) {
   const py::gil_scoped_acquire gil;
   const bool may_be_in_backward = is_the_only_backward_thread();
@@ -84,9 +90,7 @@ bool hold_other_threads(const std::function<void()>& step) {
       return false;
     }
   }
-  holds_other_threads = true;
-  const OnExit end([] { holds_other_threads = false; });
-  step();
+  hold_gil_during(step);
   return true;
 }
 

@@ -4,11 +4,8 @@
 #include <c10/core/GradMode.h>
 
 #include "base/errors.h"
-
-// Its header would bring in most of autograd.
-namespace torch::autograd {
-TORCH_API int get_current_graph_task_id();
-}
+#include "gate/dispatch.h"
+#include "gate/marks.h"
 
 namespace torch_pool {
 namespace {
@@ -17,16 +14,10 @@ namespace {
 /// the peak has been allocated, and the small blocks in between count for the place before.
 constexpr Bytes kPeakPerLook = 512;
 
-bool is_in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
-
 bool is_operator(const at::RecordFunction& function) {
   const std::string_view name = function.name();
   return function.scope() == at::RecordScope::FUNCTION &&
          name.find("::") != std::string_view::npos && !name.starts_with("autograd::");
-}
-
-Address address_in(c10::StorageImpl& storage) {
-  return from_pointer<Address>(storage._mutable_data_ptr_no_checks().get());
 }
 
 std::uint64_t next_serial() {

@@ -99,6 +99,9 @@ class SimDriver final : public Driver {
   bool is_pinned(Address address) override;
   std::optional<Address> allocate_unified(Bytes size) override { return allocate_segment(size); }
   EventHandle record_event(Stream stream) override;
+  EventHandle record_timed_event(Stream stream) override { return record_event(stream); }
+  /// Simulated work takes no time.
+  double seconds_between(EventHandle /*first*/, EventHandle /*second*/) override { return 0; }
   void drop_event(EventHandle event) noexcept override;
   bool has_passed(EventHandle event) override;
   void stream_wait(Stream stream, EventHandle event) override;

@@ -120,7 +120,6 @@ void SimMemory::release(PageHandle handle) {
 // A descriptor names a page by its position in the file, so each export opens the file anew.
 Descriptor SimMemory::export_page(PageHandle handle) {
   Page& exported = page(handle);
-  require(exported.place == Place::device, "a host page cannot be exported");
   const std::string path = "/proc/self/fd/" + std::to_string(exported.file->descriptor.get());
   Descriptor descriptor(open(path.c_str(), O_RDWR | O_CLOEXEC));
   require_system(descriptor.is_open(), "open");

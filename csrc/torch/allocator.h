@@ -2,12 +2,12 @@
 
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
+#include "gate/release.h"
 #include "share/imports.h"
 #include "share/offers.h"
 #include "torch/devices.h"
 #include "torch/libraries.h"
 #include "torch/recorder.h"
-#include "torch/release.h"
 #include "torch/uncached.h"
 
 namespace torch_pool {

@@ -14,4 +14,7 @@ namespace torch_pool {
 /// Whether the caller is PyTorch's `nccl2` backend.
 [[nodiscard]] bool is_called_by_nccl2();
 
+/// The blocks that PyTorch keeps for cuBLAS, on every device.
+[[nodiscard]] std::vector<Address> cublas_workspaces();
+
 }  // namespace torch_pool

@@ -1,6 +1,6 @@
 #include "torch/convert.h"
 
-#include "torch/release.h"
+#include "gate/release.h"
 
 namespace torch_pool {
 namespace {

@@ -2,6 +2,8 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include "gate/device_gate.h"
+#include "torch/callers.h"
 #include "torch/cuda_extras.h"
 
 namespace torch_pool {
@@ -36,6 +38,11 @@ void Devices::open() {
     const auto device = open_cuda_device(ordinal, extras_for(ordinal));
     guards_.push_back(std::make_shared<Guard>(device, settings, surroundings_));
     pools_.push_back(&guards_.back()->pool());
+    DeviceGate::attach(
+        {c10::kCUDA, static_cast<c10::DeviceIndex>(ordinal)}, guards_.back(),
+        {[this, ordinal] { return current_stream(static_cast<c10::DeviceIndex>(ordinal)); },
+         [this](c10::Stream stream) { return use_of(c10::cuda::CUDAStream(stream)).stream; },
+         cublas_workspaces});
     if (preparation_) preparation_(*pools_.back());
     for (int turn = 0; turn < turns_; ++turn) guards_.back()->cooperation().enter_scope({}, false);
   }

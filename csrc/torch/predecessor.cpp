@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "torch/release.h"
+#include "gate/release.h"
 
 namespace torch_pool {
 namespace {

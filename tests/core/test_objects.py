@@ -12,8 +12,6 @@ from support import needs_cuda_build
 
 import torch_pool
 from torch_pool._core.objects import instances_of, referents_of
-from torch_pool._offloading.bus import Bus
-from torch_pool._offloading.models import Models
 from torch_pool._pytorch.install import _adopt_storages
 
 pytestmark = pytest.mark.each_release
@@ -84,18 +82,11 @@ class TupleBuilder(threading.Thread):
         self._goes_on = self._orders.get()
 
 
-def discover_models():
-    device = torch_pool.SimulatedDevice("1GiB")._device
-    Models(Bus(device, torch.device("cpu"))).discover()
-
-
 def explain():
     torch_pool.explain("cpu")
 
 
-@pytest.mark.parametrize(
-    "search", [explain, discover_models, pytest.param(_adopt_storages, marks=needs_cuda_build)]
-)
+@pytest.mark.parametrize("search", [explain, pytest.param(_adopt_storages, marks=needs_cuda_build)])
 def test_another_thread_finishes_its_tuples(search):
     _tensor = torch.ones(1)
     with TupleBuilder() as builder, at_each_chance(builder.finish_one):

@@ -19,7 +19,7 @@ ifeq ($(VARIANT),cuda)
 LAYERS := base driver
 TESTED := driver
 else
-LAYERS := $(filter-out driver torch python,$(notdir $(wildcard $(SOURCE)/*)))
+LAYERS := $(filter-out driver gate torch python,$(notdir $(wildcard $(SOURCE)/*)))
 TESTED := $(patsubst %/,%,$(wildcard */))
 endif
 

@@ -15,8 +15,6 @@ from support import compile_library
 
 import torch_pool
 from torch_pool._loader.extension import native
-from torch_pool._offloading import setting
-from torch_pool._offloading.offloader import Offloader
 
 pytestmark = [*offload_cases.pytestmark, pytest.mark.each_release]
 
@@ -26,9 +24,11 @@ ALWAYS_RUN = {
     "test_activations_leave_and_the_results_stay[some_checkpoints]",
     "test_activations_leave_and_the_results_stay[function_transform_inside]",
     "test_optimizer_state_leaves_and_the_results_stay[fused_state]",
-    "test_a_step_in_pieces_moves_the_state_once_each_way[SGD]",
     "test_layers_are_fetched_and_the_results_stay[tied_weights]",
     "test_the_results_stay[compiled_whole]",
+    "test_the_results_stay[resized_storages]",
+    "test_a_random_program_gets_the_same_results[0]",
+    "test_an_address_that_was_taken_stays_and_reads_right",
     "test_a_change_in_place_of_a_saved_tensor_still_raises[False]",
     "test_an_error_in_mid_step_loses_nothing[OutOfMemoryError-wide]",
     "test_distributed_data_parallel[wide]",
@@ -66,7 +66,7 @@ def route(tmp_path_factory):
 
 
 @pytest.fixture
-def bench(route, monkeypatch):
+def bench(route):
     device = torch_pool.SimulatedDevice("2GiB", headroom=0)
     memory = native().MemoryManager(device._device.core)
 
@@ -79,8 +79,7 @@ def bench(route, monkeypatch):
         OWNERS[address] = memory
         return address
 
-    offloader = Offloader(device._device, torch.device("cpu"))
-    monkeypatch.setitem(setting._offloaders, device._device, offloader)
+    native().offload_cpu_tensors(device._device.core)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Its other threads would wait for the GIL to allocate.
     route(allocate, free)
@@ -90,3 +89,4 @@ def bench(route, monkeypatch):
     route(None, free)
     torch.set_num_threads(threads)
     gc.collect()
+    made.guard.empty_cache()  # A gate keeps its device for good.

@@ -150,22 +150,3 @@ def test_no_virtual_of_this_release_is_left_to_the_stock_class():
     assert len(virtuals) > 40
     # The first belongs to another class, and the second asks the driver.
     assert virtuals - ours == {"Execute", "getMemoryInfo"}
-
-
-@needs_cuda_build
-def test_offload_in_the_variable_gets_its_hooks_as_cuda_starts():
-    code = """
-from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
-native = torch_pool._loader.extension.native()
-torch_pool.enable()
-print(len(hooks), torch.cuda.is_initialized())
-guard = torch_pool.SimulatedDevice("1GiB", offload="1GiB")._device.core
-native.guard = lambda index: guard
-with torch.cuda._initialization_lock:
-    for call, _ in torch.cuda._queued_calls:
-        if call.__module__.startswith("torch_pool"):
-            call()
-print(len(hooks), len(torch.nn.modules.module._global_forward_hooks))
-"""
-    result = python(PRETEND_GPU + code, env={"TORCH_POOL": "offload=1GiB"})
-    assert result.stdout == "0 False\n1 0\n"

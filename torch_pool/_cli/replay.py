@@ -146,7 +146,8 @@ def _load(arguments: argparse.Namespace) -> Job:
 def replay(job: Job, conditions: Conditions) -> tuple[dict[str, Any], Stats]:
     """What `--json` prints, and the statistics."""
     result = conditions.play(job)
-    stats = Stats(device=0, **result.stats)
+    fields: dict[str, Any] = result.stats
+    stats = Stats(device=0, **fields)
     pages = {kind: getattr(stats, f"pages_{kind}") for kind in (*_PAGE_COSTS, "moved")}
     report = {
         "fits": result.out_of_memory is None,

@@ -17,7 +17,6 @@ from torch_pool._core.enabled import is_enabled
 from torch_pool._core.settings import parse_settings
 from torch_pool._core.sizes import MIB, parse_duration, parse_limit
 from torch_pool._loader.extension import native
-from torch_pool._offloading.setting import follow_offload_setting, prepare_offloading
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,10 +81,7 @@ class MemoryGuard:
         self._device.warn_unless_enabled("tensors are not covered by these settings", stacklevel=3)
         if is_enabled() and not self._device.is_simulated:
             parsed = nccl.registration.make_safe(parsed)
-        if parsed.get("offload") is not None:
-            prepare_offloading(self._device)
         self._device.configure(parsed)
-        follow_offload_setting()
 
     @property
     def budget(self) -> int | None:

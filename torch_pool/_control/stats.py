@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch_pool._core.devices import Device, DeviceLike, SimulatedDevice, index_of, resolve
 from torch_pool._core.enabled import require_enabled
 from torch_pool._core.sizes import format_size
 from torch_pool._loader.extension import native
-from torch_pool._offloading.setting import offload_report
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,11 @@ class Stats:
     offload_step_bytes: int = 0
     offload_step_microseconds: int = 0
     offload_step_spilled_bytes: int = 0
+    offload_step_fetched_bytes: int = 0
+    offload_step_in_place_bytes: int = 0
+    offload_step_in_place_microseconds: int = 0
+    offload_step_in_place_operator: str = ""
+    offload_remedy: str = ""
 
 
 def stats(device: DeviceLike = None) -> Stats:
@@ -53,12 +58,14 @@ def stats(device: DeviceLike = None) -> Stats:
         return Stats(device=0, **_fields_of(resolve(device)))
     require_enabled()
     index = index_of(device)
-    fields = _fields_of(resolve(index)) if native().is_started() else native().no_stats()
+    fields: dict[str, Any] = (
+        _fields_of(resolve(index)) if native().is_started() else native().no_stats()
+    )
     return Stats(device=index, **fields)
 
 
-def _fields_of(device: Device) -> dict[str, int]:
-    return device.core.stats() | offload_report(device).as_stats()
+def _fields_of(device: Device) -> dict[str, Any]:
+    return device.core.stats() | native().offload_stats(device.core)
 
 
 def summary(device: DeviceLike = None) -> str:
@@ -107,11 +114,19 @@ def format_memory(s: Stats) -> str:
 
 
 def format_time(s: Stats) -> str:
-    time = f"time in driver calls: {s.driver_microseconds / 1000:,.1f} ms"
-    if s.offload_step_bytes or s.offload_step_microseconds or s.offload_step_spilled_bytes:
-        time += (
-            f"\noffloading in the last step: {format_size(s.offload_step_bytes)} moved,"
-            f" {s.offload_step_microseconds / 1000:,.1f} ms lost, and"
-            f" {format_size(s.offload_step_spilled_bytes)} spilled and used on the host"
+    lines = [f"time in driver calls: {s.driver_microseconds / 1000:,.1f} ms"]
+    if s.offload_step_bytes or s.offload_step_microseconds:
+        sent = s.offload_step_bytes - s.offload_step_fetched_bytes
+        lines.append(
+            f"copied in the last step: {format_size(s.offload_step_fetched_bytes)} fetched,"
+            f" {format_size(sent)} sent, {s.offload_step_microseconds / 1000:,.1f} ms of waiting"
         )
-    return time
+    if s.offload_step_in_place_bytes:
+        lines.append(
+            f"used on the host in the last step: {format_size(s.offload_step_in_place_bytes)}"
+            f" in {s.offload_step_in_place_microseconds / 1000:,.1f} ms,"
+            f" above all by {s.offload_step_in_place_operator}"
+        )
+    if s.offload_step_spilled_bytes:
+        lines.append(f"spilled in the last step: {format_size(s.offload_step_spilled_bytes)}")
+    return "\n".join([*lines, s.offload_remedy]).rstrip()

@@ -58,15 +58,14 @@ class Tally:
             return
         try:
             if type(item) is torch.UntypedStorage:
-                address, storage = item.data_ptr(), item
-            elif parts := _SPARSE_PARTS.get(item.layout):
+                item = torch.empty(0, dtype=torch.uint8, device=item.device).set_(item)
+            if parts := _SPARSE_PARTS.get(item.layout):
                 for part in parts:
                     yield from self._storages(getattr(item, part)())
                 return
-            else:
-                # `data_ptr` would copy a tensor that is cloned lazily.
-                address = torch._C._data_address(item)  # type: ignore[attr-defined]
-                storage = torch.Tensor.untyped_storage(item)
+            # `data_ptr` would copy a tensor that is cloned lazily, and fetch an offloaded one.
+            address = torch._C._data_address(item)  # type: ignore[attr-defined]
+            storage = torch.Tensor.untyped_storage(item)
         except RuntimeError:
             return  # It has no storage of its own, as inside `torch.func`.
         if address and storage.nbytes():

@@ -11,9 +11,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fvisibility=hidden", "-fno-plt"]
+FLAGS += ["-DAT_PER_OPERATOR_HEADERS"]  # Or some headers of PyTorch declare every operator.
 # Small layers share a unit too. `pool` stays alone, because a hit inlines all that it can see.
 _UNITS = dict.fromkeys(("base", "heap", "ledger", "order", "pages", "pinned", "sim"), "lower")
 _UNITS |= dict.fromkeys(("cooperation", "guard", "share", "trace"), "upper")
+_UNITS |= {"uses": "offload"}
 
 
 class ToolchainError(Exception):

@@ -1,5 +1,6 @@
 """Turning the allocator on."""
 
+import atexit
 import functools
 import os
 import sys
@@ -16,7 +17,6 @@ from torch_pool._core.settings import parse_settings, settings_from_environment,
 from torch_pool._explaining.roots import notebook_shell
 from torch_pool._explaining.uncaught import explain_uncaught_errors
 from torch_pool._loader.extension import native
-from torch_pool._offloading.setting import follow_offload_setting, prepare_every_gpu
 from torch_pool._pytorch.growth_warning import warn_of_growth
 from torch_pool._pytorch.install import install
 from torch_pool._tracing.recording import record_every_gpu
@@ -51,10 +51,7 @@ def enable(**settings: object) -> None:
         if not is_enabled():
             given = _DEFAULTS | (settings_from_environment() or {}) | given
             _start()
-        if given.get("offload") is not None:
-            prepare_every_gpu()
         native().configure(to_native(nccl.registration.make_safe(given)))
-        follow_offload_setting()
         if "pinned" in given:
             native().use_pinned_pool(bool(given["pinned"]))
         if "growth_warning" in given:
@@ -86,12 +83,19 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=1)
 
 
+def _warn_of_offloading() -> None:
+    """For a job that has ended before its fifth step."""
+    for warning in native().take_offload_warnings():
+        warnings.warn(warning, stacklevel=1)
+
+
 def _start() -> None:
     import torch
 
     install()
     mark_enabled()
     watch_for_legacy_ipc()
+    atexit.register(_warn_of_offloading)
     explain_uncaught_errors()
     if shell := notebook_shell():
         CellTurns(shell)

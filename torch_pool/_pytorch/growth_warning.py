@@ -55,5 +55,5 @@ def _watch_of(device: int) -> GrowthWatch | None:
 def _room(device: int) -> int:
     account = guard(device).stats()
     most = account.held_bytes + account.device_free_bytes
-    on_host = native().Offloading(resolve(device).core).host_limit()
+    on_host = resolve(device).core.host_limit()
     return max(0, min(most, account.budget or most) + on_host - stats(device).peak_live_bytes)

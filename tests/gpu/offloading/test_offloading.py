@@ -6,19 +6,16 @@ import sys
 import offload_jobs as jobs
 import pytest
 import torch
-from gpu_support import keep_busy
+from gpu_support import keep_busy, program
 from offload_cases import *  # noqa: F403
 from offload_cases import Bench
 from offload_libraries import *  # noqa: F403
 from support import ROOT, python, run
 
-from torch_pool._offloading import setting
-
 
 @pytest.fixture
 def bench(monkeypatch):
     monkeypatch.setitem(os.environ, "CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    monkeypatch.setattr(setting, "_offloaders", {})  # So that each test starts as a job does.
     made = Bench(torch.device("cuda", 0), 0)
     torch.use_deterministic_algorithms(True)
     # The workspaces of cuBLAS are no part of a job's own size.
@@ -46,7 +43,7 @@ def test_with_a_slow_side_stream(bench, make):
     def job(where):
         nonlocal model
         model = make(where, call=call)
-        yield from jobs.training(model, 8192 if make is jobs.deep else 4)
+        yield from jobs.training(model, 8192 if make is jobs.deep else jobs.ROWS)
         model = None
 
     model, side = None, torch.cuda.Stream()
@@ -57,10 +54,9 @@ def test_with_a_slow_side_stream(bench, make):
 def test_a_graph_is_captured_and_replayed_beside_offloaded_weights(bench):
     def job(where):
         model, graph = jobs.wide(where, 24).eval(), torch.cuda.CUDAGraph()
-        x = jobs.batch(model, 4)
+        x = jobs.batch(model, jobs.ROWS)
         with torch.no_grad():
             yield from (model(x).sum() for _ in range(4))
-            bench.guard.budget = bench.guard.budget and bench.guard.budget + (80 << 20)
             with torch.cuda.graph(graph):
                 y = model(x)
             for _ in range(3):
@@ -69,6 +65,22 @@ def test_a_graph_is_captured_and_replayed_beside_offloaded_weights(bench):
 
     torch.manual_seed(0)
     assert any(each.offloaded_weight_bytes for each in bench.compare(job, 0.4))
+
+
+def test_a_model_that_is_compiled_whole_sends_its_activations(bench):
+    def job(where):
+        return jobs.training(compiled(where), 8192)
+
+    def compiled(where):
+        torch.compiler.reset()
+        return torch.compile(jobs.Stack(where, 256, 8))
+
+    last = bench.compare(job, 0.7)[-1]
+    assert (last.offloaded_activation_bytes > 0, last.offload_step_spilled_bytes) == (True, 0)
+
+
+def test_weights_on_the_host_can_be_sent_to_another_process():
+    assert program("offloaded_share.py", timeout=120).stdout == "the same\n"
 
 
 def test_the_example():

@@ -6,6 +6,7 @@ torch_pool is enabled once NCCL has started.
 """
 
 import ctypes
+import gc
 import hashlib
 import json
 import os
@@ -64,6 +65,22 @@ def fsdp():
         return model
 
     return train(shard)
+
+
+def offloaded_fsdp():
+    """The budget leaves no room for the shards and their state beside a batch."""
+    if not torch_pool.is_enabled():
+        yield from fsdp()
+        return
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch_pool.enable(offload="4GiB", budget=torch.cuda.memory_reserved() + 140 * MIB)
+    offloaded = 0
+    for loss in fsdp():
+        offloaded += torch_pool.stats().offloaded_weight_bytes
+        yield loss
+    assert offloaded > 0
+    torch_pool.enable(offload="off", budget="off")
 
 
 def captured_all_reduce():

@@ -204,7 +204,17 @@ TEST(driver_maps_host_pages_beside_device_pages) {
   bench.driver->fill(Stream{}, seam, 11);
   bench.driver->copy(Stream{}, bench.map(2, bench.pages[1]).start, seam);
   EXPECT(bench.holds(seam, 11) && bench.holds(bench.slot(2), 11));
-  EXPECT_THROWS(DriverError, bench.driver->export_page(bench.pages[2]), kAnyReason);
+  EXPECT(bench.driver->export_page(bench.pages[2]).is_open());
+}
+
+TEST(driver_times_a_stretch_of_a_stream) {
+  Bench bench;
+  const Event start(*bench.driver, bench.driver->record_timed_event(Stream{}));
+  bench.keep_busy(Stream{}, bench.map(0, bench.pages[0]));
+  const Event end(*bench.driver, bench.driver->record_timed_event(Stream{}));
+  end.host_wait();
+  const double seconds = bench.driver->seconds_between(start.handle(), end.handle());
+  EXPECT(seconds >= 0 && seconds < 60);
 }
 
 TEST(driver_copies_through_pinned_memory_in_stream_order) {

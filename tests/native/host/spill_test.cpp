@@ -90,7 +90,6 @@ TEST(unspilling_keeps_addresses_and_contents_and_uses_reserved_pages) {
   rig.pool.reserve(64 * kMiB);
   const Range spike = rig.use(56 * kMiB);
   const Range survivor = rig.stamp(40 * kMiB, 5);
-  EXPECT_THROWS(Error, rig.pool.exports().share(survivor.start), "call torch_pool.unspill()");
   EXPECT_EQ(rig.pool.unspill(), 0);
   rig.free(spike);
   const Range other = rig.use(40 * kMiB);

@@ -325,6 +325,18 @@ TEST(a_tensor_can_be_shared_while_another_thread_demotes_others) {
   pair.sender.device->set_onlooker({});
 }
 
+TEST(a_tensor_on_the_host_can_be_shared_and_then_stays_there) {
+  Pair pair;
+  pair.sender.pool.configure([](Settings& settings) { settings.offload = Quantity{kGiB}; });
+  const Range block = pair.sender.stamp(4 * kMiB, 1);
+  EXPECT_EQ(pair.sender.pool.demotion().demote(std::array{block.start}, kUnlimited, {}), 4 * kMiB);
+  const Pair::Sent sent = pair.send(block);
+  EXPECT(pair.first_byte(sent) == 1 && pair.sender.pool.unspill() == 0);
+  pair.sender.device->fill(kMain, {block.start, 1}, 2);
+  pair.sender.device->synchronize();
+  EXPECT_EQ(pair.first_byte(sent), 2);
+}
+
 TEST(a_keeper_that_does_not_start_gives_an_error) {
   Pair pair;
   const Range block = pair.sender.use(kMiB);

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include "gate/marks.h"
+#include "guard/guard.h"
+#include "offload/offloader.h"
+
+namespace torch_pool {
+
+/// Ties the tensors of one of PyTorch's devices to a pool's offloader. Safe from any thread.
+///
+/// None is ever destroyed, so tensors may be used and freed while the process exits.
+class DeviceGate final : public Gate {
+ public:
+  /// What depends on the kind of device.
+  struct Backend {
+    std::function<Stream()> current_stream = [] { return Stream{}; };
+    std::function<Stream(c10::Stream)> stream_named = [](c10::Stream) { return Stream{}; };
+    std::function<std::vector<Address>()> workspaces = [] { return std::vector<Address>{}; };
+  };
+
+  /// It takes the place of an earlier one for that device.
+  static void attach(c10::Device device, std::shared_ptr<Guard> guard, Backend backend);
+  [[nodiscard]] static bool any_is_up() { return raised_.load(std::memory_order_relaxed) > 0; }
+  /// Null unless the device's gate is up.
+  [[nodiscard]] static DeviceGate* up_for(c10::Device device);
+  /// Each that `attach` has made, the latest first.
+  [[nodiscard]] static DeviceGate* first() { return first_; }
+  [[nodiscard]] DeviceGate* next() const { return next_; }
+
+  /// The program is about to get the address of a storage. It costs next to nothing while the gate
+  /// is down.
+  static void expose(c10::StorageImpl& storage);
+
+  [[nodiscard]] Guard& guard() const { return *guard_; }
+  [[nodiscard]] Offloader& offloader() const { return guard_->offloader(); }
+  [[nodiscard]] const Backend& backend() const { return backend_; }
+
+  void raise() override;
+  void lower() override { --raised_; }
+  [[nodiscard]] std::unique_ptr<Holder> hold(void* storage) override;
+  [[nodiscard]] bool may_know(Address block) override;
+  [[nodiscard]] std::vector<Address> workspaces() override { return backend_.workspaces(); }
+
+ private:
+  DeviceGate(c10::Device device, std::shared_ptr<Guard> guard, Backend backend)
+      : device_(device), guard_(std::move(guard)), backend_(std::move(backend)) {}
+
+  static void free_moved(void* pointer);
+
+  static inline std::atomic<DeviceGate*> first_{nullptr};
+  static inline std::atomic<int> raised_{0};
+  c10::Device device_;
+  std::shared_ptr<Guard> guard_;
+  Backend backend_;
+  DeviceGate* next_ = nullptr;
+};
+
+}  // namespace torch_pool

@@ -1,0 +1,205 @@
+#include "offload/scheduler.h"
+
+namespace torch_pool {
+namespace {
+
+std::int64_t with_sign(Bytes size) { return static_cast<std::int64_t>(size); }
+
+}  // namespace
+
+void Scheduler::list(Tracked& tensor) {
+  unlist(tensor);
+  if (tensor.is_gone || tensor.is_exposed || tensor.calls > 0 || !tensor.holder) return;
+  const bool is_used_again = tensor.next && !tensor.next->is_free;
+  Queue* queue = nullptr;
+  if (tensor.state == Tracked::State::leaving) {
+    queue = &leaving_;
+  } else if (tensor.copy) {
+    queue = tensor.state == Tracked::State::away ? &returning_ : &staged_;
+  } else if (tensor.state == Tracked::State::away) {
+    queue = is_used_again ? &away_ : nullptr;
+  } else if (tensor.demoted > 0) {
+    queue = is_used_again && tensor.next->wants_copy ? &demoted_ : nullptr;
+  } else if (tensor.is_movable && tensor.uses > 0) {
+    queue = tensor.next ? &resident_ : &unknown_;
+  }
+  if (queue == nullptr) return;
+  // Those that are leaving go in the order of their copies, so that none waits for a later one.
+  const Forecast::Tick order = queue == &leaving_ ? ++sends_ : tensor.due();
+  listed_[&tensor] = {queue, queue->emplace(std::pair{order, tensor.serial}, &tensor).first};
+}
+
+void Scheduler::unlist(Tracked& tensor) {
+  if (const auto found = listed_.extract(&tensor))
+    found.mapped().first->erase(found.mapped().second);
+}
+
+void Scheduler::note_staging(const Tracked& tensor, Bytes size) {
+  Largest& now = largest_.front();
+  now = {std::max(now.any, size), std::max(now.exposed, tensor.is_exposed ? size : 0)};
+}
+
+Bytes Scheduler::reserve(Bytes usable) const {
+  const Bytes size = largest(&Largest::any);
+  const Bytes wanted = std::min(kOffload.copies_at_once * size, usable / kOffload.room_per_copies);
+  return std::min(std::max(size, wanted), usable / 2);
+}
+
+Bytes Scheduler::need() const {
+  const Room::Reading room = pool_.room().read();
+  return surplus(room.on_device + room.on_host + inventory_.away_bytes(),
+                 mover_.staged_bytes() + mover_.returning_bytes());
+}
+
+std::int64_t Scheduler::spare() const {
+  const Room::Reading room = pool_.room().read();
+  const Bytes unused_reserve = surplus(reserve(room.usable), mover_.staged_bytes());
+  return with_sign(room.usable) - with_sign(room.on_device + unused_reserve);
+}
+
+/// With no forecast, or one that has not come true, it is as far ahead as the last use is behind.
+Forecast::Tick Scheduler::distance(const Tracked& tensor) const {
+  const Forecast::Tick now = forecast_.now();
+  return tensor.due() > now ? tensor.due() - now : now - tensor.due();
+}
+
+void Scheduler::look_ahead(Stream stream) {
+  pool_.driver().attempt([&] {
+    stage_ahead(stream);
+    send_ahead();
+    fetch_ahead();
+  });
+}
+
+void Scheduler::send_ahead() {
+  const std::int64_t room = resident_.empty() ? 0 : spare();
+  for (int sent = 0; sent < kOffload.sends_per_event && !resident_.empty(); ++sent) {
+    Tracked& tensor = *resident_.rbegin()->second;
+    const Forecast::Tick ahead = surplus(tensor.due(), forecast_.now());
+    if (ahead < OffloadTuning::kShortGap ||
+        with_sign(rise(ahead)) <= room + with_sign(mover_.leaving_bytes()) || !send(tensor)) {
+      return;
+    }
+  }
+}
+
+/// It passes over those whose forecasts have failed.
+Tracked* Scheduler::soonest(Queue& queue) {
+  while (!queue.empty()) {
+    Tracked& tensor = *queue.begin()->second;
+    if (tensor.due() + ((tensor.due() - tensor.last) / 2) + OffloadTuning::kShortGap >=
+        forecast_.now()) {
+      return &tensor;
+    }
+    tensor.copy.reset();
+    unlist(tensor);
+  }
+  return nullptr;
+}
+
+void Scheduler::fetch_ahead() {
+  while (Tracked* tensor = soonest(away_)) {
+    if (with_sign(tensor->size + rise(surplus(tensor->due(), forecast_.now()))) > spare()) return;
+    unlist(*tensor);
+    if (!mover_.fetch(*tensor, {0, tensor->size}, tensor->owner)) return;
+    list(*tensor);
+  }
+}
+
+void Scheduler::stage_ahead(Stream stream) {
+  std::ignore = soonest(staged_);
+  fit_staging(stream);
+  while (Tracked* tensor = soonest(demoted_)) {
+    const Part part = tensor->next.value_or(Forecast::Next{}).part;
+    if (!mover_.can_stage(part.size + largest(&Largest::exposed))) return;
+    unlist(*tensor);
+    if (!Part{0, tensor->size}.contains(part) || !tensor->holder->is_marked()) continue;
+    if (!mover_.fetch(*tensor, part, stream)) return;
+    list(*tensor);
+  }
+}
+
+void Scheduler::fit_staging(Stream stream) {
+  const Bytes size = mover_.staging_size();
+  if (size == 0 && largest(&Largest::any) == 0) return;
+  const Bytes wanted = round_up(reserve(pool_.room().read().usable), kAlignment);
+  if (size <= wanted + (wanted / 4) && wanted <= size + (size / 4)) return;
+  drop_staged();
+  make_room(0);
+  // Until the plan has made room for it, each copy is made when it is needed.
+  if (spare() < 0 || forecast_.now() < next_staging_) return;
+  mover_.resize_staging(wanted, stream);
+  if (mover_.staging_size() != wanted) next_staging_ = forecast_.now() + forecast_.step_length();
+}
+
+void Scheduler::make_room(Bytes size) {
+  const std::int64_t missing = with_sign(size) - spare();
+  if (missing > 0) free_up(static_cast<Bytes>(missing));
+}
+
+Bytes Scheduler::free_up(Bytes size, Forecast::Tick gap) {
+  Bytes freed = 0;
+  while (freed < size) {
+    if (!leaving_.empty()) {
+      freed += release(*leaving_.begin()->second);
+      continue;
+    }
+    // The furthest is at one end of one of these.
+    Tracked* furthest = nullptr;
+    for (const Queue* queue : {&returning_, &resident_, &unknown_}) {
+      if (queue->empty()) continue;
+      for (Tracked* each : {queue->begin()->second, queue->rbegin()->second}) {
+        if (furthest == nullptr || distance(*each) > distance(*furthest)) furthest = each;
+      }
+    }
+    if (furthest == nullptr || distance(*furthest) < gap) break;
+    if (furthest->copy) {
+      freed += drop_copy(*furthest);
+    } else if (!send(*furthest) && listed_.contains(furthest)) {
+      break;
+    }
+  }
+  return freed;
+}
+
+/// If the host has no room, it stays listed.
+bool Scheduler::send(Tracked& tensor) {
+  if (!tensor.holder->is_marked()) {
+    inventory_.set_movable(tensor, false);
+    unlist(tensor);
+    return false;
+  }
+  bool is_sent = false;
+  pool_.driver().attempt([&] { is_sent = mover_.send(tensor); });
+  if (is_sent) list(tensor);
+  return is_sent;
+}
+
+Bytes Scheduler::release(Tracked& tensor) {
+  unlist(tensor);
+  if (!mover_.release(tensor)) return 0;
+  list(tensor);
+  return tensor.size;
+}
+
+Bytes Scheduler::drop_copy(Tracked& tensor) {
+  const Bytes size = std::exchange(tensor.copy, nullptr)->part.size;
+  unlist(tensor);  // It is fetched when it is used.
+  return size;
+}
+
+bool Scheduler::make_staging_room(Bytes size) {
+  while (size <= mover_.staging_size() && !mover_.can_stage(size) && !staged_.empty()) {
+    drop_copy(*staged_.rbegin()->second);
+  }
+  return mover_.can_stage(size);
+}
+
+bool Scheduler::drop_staged() {
+  const Bytes before = mover_.staged_bytes();
+  while (!staged_.empty()) drop_copy(*staged_.begin()->second);
+  mover_.resize_staging(0, {});
+  return mover_.staged_bytes() < before;
+}
+
+}  // namespace torch_pool

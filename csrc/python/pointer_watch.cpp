@@ -1,0 +1,141 @@
+// Lets the gate hear of each pointer that Python code takes, before it is taken.
+//
+// A mark cannot say that in time, and there is none while the gate is down. So the few native
+// functions that hand out a pointer get wrappers. Their Python objects stay the same, so that
+// `torch.compile` and names that were imported earlier see no change.
+
+#include <torch/csrc/Storage.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "gate/passage.h"
+#include "python/bindings.h"
+
+namespace py = pybind11;
+
+namespace torch_pool {
+namespace {
+
+/// Whether the caller is Triton's or Inductor's code, which needs a pointer for one launch only.
+bool is_launching() {
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  // They generate some of their functions, and those are in no module.
+  for (int depth = 0; depth < 2 && frame && !frame.is_none(); ++depth) {
+    if (PyObject* name = PyDict_GetItemString(frame.attr("f_globals").ptr(), "__name__");
+        name != nullptr && PyUnicode_Check(name) != 0) {
+      const auto module = py::handle(name).cast<std::string_view>();
+      return (module.starts_with("triton.") || module.starts_with("torch._inductor.")) &&
+             !module.starts_with("torch._inductor.cudagraph");
+    }
+    frame = frame.attr("f_back");
+  }
+  return false;
+}
+
+void expose_tensor(PyObject* object, bool may_be_launching) {
+  if (object == nullptr || !THPVariable_Check(object)) return;
+  const c10::TensorImpl& tensor = *THPVariable_Unpack(object).unsafeGetTensorImpl();
+  c10::StorageImpl* const storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  if (storage == nullptr || address_in(*storage) == Address{}) return;
+  if (storage->nbytes() < Offloading::kSmallest) return;
+  DeviceGate* const gate =
+      DeviceGate::any_is_up() ? DeviceGate::up_for(storage->device()) : nullptr;
+  const std::optional<Operand> operand =
+      gate != nullptr && may_be_launching && is_launching() ? operand_of(tensor) : std::nullopt;
+  operand ? gate->offloader().note_launch(*operand, gate->backend().current_stream())
+          : DeviceGate::expose(*storage);
+}
+
+using Original = c10::function_ref<PyObject*()>;
+using Around = PyObject* (*)(PyObject* self, PyObject* arguments, Original call);
+
+PyObject* around_tensor_method(PyObject* self, PyObject* /*none*/, Original call) {
+  expose_tensor(self, true);
+  return call();
+}
+
+PyObject* around_storage_method(PyObject* self, PyObject* /*none*/, Original call) {
+  if (auto* storage = THPStorage_Unpack(self).unsafeGetStorageImpl()) DeviceGate::expose(*storage);
+  return call();
+}
+
+PyObject* around_export(PyObject* /*module*/, PyObject* arguments, Original call) {
+  const bool is_tuple = PyTuple_CheckExact(arguments) && PyTuple_GET_SIZE(arguments) > 0;
+  expose_tensor(is_tuple ? PyTuple_GET_ITEM(arguments, 0) : arguments, false);
+  return call();
+}
+
+/// Compiled code makes its tensors with a function that goes past the dispatcher.
+PyObject* around_allocation(PyObject* /*module*/, PyObject* /*arguments*/, Original call) {
+  if (!DeviceGate::any_is_up()) return call();
+  Passage passage({.kind = Call::Kind::delegates});
+  passage.begin();
+  auto result = py::reinterpret_steal<py::object>(call());
+  if (result) passage.add_result(THPVariable_Unpack(result.ptr()));
+  passage.end();
+  return result.release().ptr();
+}
+
+/// Python keeps functions of several types in one field.
+template <typename To, typename From>
+To as_function(From function) {
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
+}
+
+/// Python gives a native function no state of its own, so each wrapper is another `kNumber`.
+template <int kNumber>
+struct Wrapper {
+  static inline PyMethodDef original{};
+  static inline PyMethodDef replacement{};
+  static inline Around around = nullptr;
+
+  static PyObject* call_with_keywords(PyObject* self, PyObject* arguments, PyObject* keywords) {
+    try {
+      return around(self, arguments, [&] {
+        if ((original.ml_flags & METH_KEYWORDS) == 0) return original.ml_meth(self, arguments);
+        return as_function<PyCFunctionWithKeywords>(original.ml_meth)(self, arguments, keywords);
+      });
+    } catch (const std::exception& error) {
+      py::set_error(PyExc_RuntimeError, error.what());
+      return nullptr;
+    }
+  }
+  static PyObject* call(PyObject* self, PyObject* arguments) {
+    return call_with_keywords(self, arguments, nullptr);
+  }
+
+  /// Some of the functions are missing from some releases.
+  static void install(const py::object& owner, const char* name, Around step) {
+    const py::object function = py::getattr(owner, name, py::none());
+    PyMethodDef** definition = nullptr;
+    if (Py_IS_TYPE(function.ptr(), &PyMethodDescr_Type)) {
+      definition = &reinterpret_cast<PyMethodDescrObject*>(function.ptr())->d_method;
+    } else if (PyCFunction_Check(function.ptr())) {
+      definition = &reinterpret_cast<PyCFunctionObject*>(function.ptr())->m_ml;
+    }
+    if (definition == nullptr || *definition == &replacement) return;
+    TP_CHECK(((*definition)->ml_flags & METH_FASTCALL) == 0, "PyTorch has changed a function");
+    around = step;
+    original = replacement = **definition;
+    const bool has_keywords = (original.ml_flags & METH_KEYWORDS) != 0;
+    replacement.ml_meth = has_keywords ? as_function<PyCFunction>(&call_with_keywords) : &call;
+    *definition = &replacement;
+  }
+};
+
+}  // namespace
+
+void watch_pointers() {
+  const py::object core = py::module_::import("torch").attr("_C");
+  const py::object tensor = core.attr("TensorBase");
+  const py::object storage = core.attr("StorageBase");
+  Wrapper<0>::install(tensor, "data_ptr", around_tensor_method);
+  Wrapper<1>::install(tensor, "const_data_ptr", around_tensor_method);
+  Wrapper<2>::install(storage, "data_ptr", around_storage_method);
+  Wrapper<3>::install(storage, "_share_cuda_", around_storage_method);
+  Wrapper<4>::install(core, "_to_dlpack", around_export);
+  Wrapper<5>::install(core, "_to_dlpack_versioned", around_export);
+  Wrapper<6>::install(core.attr("_dynamo").attr("guards"), "_empty_strided_cuda",
+                      around_allocation);
+}
+
+}  // namespace torch_pool

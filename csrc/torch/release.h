@@ -1,6 +1,0 @@
-#pragma once
-
-#include <torch/version.h>
-
-/// PyTorch's allocator interface changes in every minor release.
-#define TP_TORCH_AT_LEAST(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))

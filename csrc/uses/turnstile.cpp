@@ -1,0 +1,68 @@
+#include "uses/turnstile.h"
+
+#include <atomic>
+#include <mutex>
+
+#include "base/on_exit.h"
+
+namespace torch_pool::turnstile {
+namespace {
+
+struct TurnstileTuning {
+  /// An operator that takes longer is probably waiting for something, perhaps for the caller.
+  std::chrono::seconds patience{1};
+  std::chrono::microseconds nap{50};
+};
+constexpr TurnstileTuning kTurnstile;
+
+std::atomic<int> threads_inside{0};
+std::atomic<bool> is_closed{false};
+std::mutex closing;  // Held for as long as it is closed.
+thread_local int depth = 0;
+
+bool try_to_enter() {
+  ++threads_inside;
+  if (!is_closed) return true;
+  --threads_inside;
+  return false;
+}
+
+void enter() {
+  const std::scoped_lock open(closing);
+  ++threads_inside;
+}
+
+}  // namespace
+
+Inside::Inside(const Runtime& runtime) {
+  if (depth == 0 && !try_to_enter()) runtime.let_others_run(enter);
+  ++depth;
+}
+
+Inside::~Inside() {
+  if (--depth == 0) --threads_inside;
+}
+
+void stand_aside(const std::function<void()>& wait) {
+  if (depth == 0) return wait();
+  --threads_inside;
+  const OnExit come_back(enter);
+  wait();
+}
+
+bool alone(const std::function<bool()>& step) {
+  bool result = false;
+  stand_aside([&] {
+    const std::scoped_lock closed(closing);
+    is_closed = true;
+    const OnExit open([] { is_closed = false; });
+    const Instant end = Instant::clock::now() + kTurnstile.patience;
+    while (threads_inside > 0 && Instant::clock::now() < end) {
+      std::this_thread::sleep_for(kTurnstile.nap);
+    }
+    result = threads_inside == 0 && step();
+  });
+  return result;
+}
+
+}  // namespace torch_pool::turnstile

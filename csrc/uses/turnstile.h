@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+
+#include "base/runtime.h"
+
+/// Counts the threads of this process that are inside an operator, so that one thread can keep all
+/// others out while it swaps pages.
+namespace torch_pool::turnstile {
+
+/// The calling thread is inside an operator for as long as this lives. It waits to get in.
+class Inside {
+ public:
+  explicit Inside(const Runtime& runtime);
+  Inside(const Inside&) = delete;
+  Inside& operator=(const Inside&) = delete;
+  ~Inside();
+};
+
+/// Runs a wait during which the calling thread launches nothing, and so does not count as inside.
+void stand_aside(const std::function<void()>& wait);
+
+/// Runs `step` while no other thread is inside an operator, and returns its result. False, without
+/// running it, if some thread does not come out. Call it from `Runtime::let_others_run`.
+[[nodiscard]] bool alone(const std::function<bool()>& step);
+
+}  // namespace torch_pool::turnstile

@@ -1,1 +1,0 @@
-"""The `offload` setting: finds the cold bytes of a job, and has the pool move them."""
