@@ -9,7 +9,9 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from torch_pool._core.devices import index_of
-from torch_pool._explaining.explanation import UNATTRIBUTED, Explanation
+from torch_pool._core.enabled import is_enabled
+from torch_pool._explaining.explanation import UNATTRIBUTED, WORKSPACES, Explanation
+from torch_pool._loader.extension import native
 
 if TYPE_CHECKING:
     import torch
@@ -42,6 +44,8 @@ def explain_frames(device: int | str | torch.device | None, frames: list[FrameTy
     if where.type == "cuda" and (counters := torch.cuda.memory_stats(where.index)):
         # `cudaMallocAsync` does not count the bytes as they were requested.
         live = counters["requested_bytes.all.current"] or counters["allocated_bytes.all.current"]
+        if is_enabled() and (size := native().workspace_bytes(where.index)):
+            owners.append(replace(WORKSPACES, bytes=size))
         if (rest := live - sum(owner.bytes for owner in owners)) > 0:
             owners.append(replace(UNATTRIBUTED, bytes=rest))
     largest_first = sorted(owners, key=lambda each: -each.bytes)

@@ -55,6 +55,13 @@ class Owner:
         return f"{self.name}, {self.detail}" if self.detail else self.name
 
 
+WORKSPACES = Owner(
+    kind="workspace",
+    name="the workspaces of cuBLAS",
+    bytes=0,
+    tensors=0,
+    detail="one for each stream and thread that has multiplied matrices",
+)
 UNATTRIBUTED = Owner(
     kind="unattributed",
     name="not attributed: library workspaces, and tensors that only C++ code holds",
@@ -125,7 +132,7 @@ class Explanation:
     def _lead(self) -> Owner:
         if self.is_change:
             return self.owners[0] if self.owners[0].bytes > 0 else self.owners[-1]
-        known = sum(each.bytes for each in self.owners if each.kind != "unattributed")
+        known = sum(each.bytes for each in self.owners if each.tensors)
         least = WORTH_LEADING * known
         suspects = (each for each in self.owners if each.kind in _HINTS and each.bytes >= least)
         return next(suspects, self.owners[0])

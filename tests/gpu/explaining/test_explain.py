@@ -20,6 +20,16 @@ def test_the_first_line_names_a_planted_cause(name):
     assert str(job("cuda")).startswith(opening)
 
 
+def test_it_names_the_workspaces_of_a_stream_for_each_request():
+    square = torch.ones(64, 64, device="cuda")
+    before, live = torch_pool.explain(), torch.cuda.memory_allocated()
+    for _ in range(4):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            (square @ square).sum().item()
+    [owner] = (torch_pool.explain() - before).owners
+    assert (owner.kind, owner.bytes) == ("workspace", torch.cuda.memory_allocated() - live)
+
+
 def test_it_accounts_for_every_byte_and_allocates_none():
     before = torch_pool.explain()
     with torch.autograd.graph.save_on_cpu():
