@@ -36,7 +36,7 @@ stress:
 	@echo "$(OPERATIONS) operations, and nothing was corrupted or leaked"
 
 bench:
-	$(NEED) $(BASE) matplotlib transformers torchvision peft timm torch-geometric accelerate diffusers
+	$(NEED) $(BASE) matplotlib transformers torchvision peft timm torch-geometric accelerate diffusers bitsandbytes
 	$(RUN) -m benchmarks $(ARGS)
 
 lint:

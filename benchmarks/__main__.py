@@ -26,7 +26,7 @@ from benchmarks.pool import (
 )
 from benchmarks.programs.catalogue import PROGRAMS
 from benchmarks.programs.synthetic import PATTERNS
-from benchmarks.torch import explaining, generation, live, offloading, startup, wide
+from benchmarks.torch import explaining, generation, live, offloading, overflowing, startup, wide
 from benchmarks.trace import alone, reading, recording
 from torch_pool._core.gpus import missing_cuda
 
@@ -50,6 +50,7 @@ _ORDER: list[Part] = [
     spill.run,
     pause.run,
     offloading.run,
+    overflowing.run,
     recording.run,
     misses.run,
     blocks.run,  # Last in the workers, because it leaves every allocator's tables large.

@@ -16,6 +16,7 @@ from torch import nn
 class Job:
     models: list[Any]
     step: Callable[[], object]
+    steps: int = 1  # How often one call of `step` goes over the model.
 
 
 def _language_job(model: Any, tokens: torch.Tensor, passes: int = 1, **options: Any) -> Job:
@@ -34,7 +35,7 @@ def _language_job(model: Any, tokens: torch.Tensor, passes: int = 1, **options: 
     return Job([model.train()], step)
 
 
-def _llama(width: int, layers: int, shrink: int) -> Any:
+def llama(width: int, layers: int, shrink: int) -> Any:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     config = LlamaConfig(
@@ -60,12 +61,12 @@ def lora(shrink: int = 1) -> Job:
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(r=16, target_modules="all-linear")
-    model = get_peft_model(_llama(4096, 28, shrink), config, autocast_adapter_dtype=False)
+    model = get_peft_model(llama(4096, 28, shrink), config, autocast_adapter_dtype=False)
     return _language_job(model, torch.randint(32_000 // shrink, (1, 3072 // shrink)))
 
 
 def checkpointed(shrink: int = 1) -> Job:
-    model = _llama(3072, 20, shrink)
+    model = llama(3072, 20, shrink)
     model.gradient_checkpointing_enable()
     tokens = torch.randint(32_000 // shrink, (2, 2048 // shrink))
     return _language_job(model, tokens, passes=4, fused=True)

@@ -24,20 +24,20 @@ _Figures = dict[str, dict[str, float | None]]
 _Builder = Callable[[], Job]
 
 
-def _timed(step: Callable[[], object], settling: int, steps: int = 3) -> float:
+def timed(step: Callable[[], object], settling: int, steps: int = 3) -> float:
     for _ in range(settling):
         step()
     return statistics.median(seconds(step) for _ in range(steps))
 
 
-def _built(build: _Builder) -> Job:
+def built(build: _Builder) -> Job:
     torch.backends.cuda.enable_cudnn_sdp(False)
     with torch.device("cuda"):
         return build()
 
 
 @contextlib.contextmanager
-def _offloading() -> Iterator[None]:
+def offloading() -> Iterator[None]:
     torch_pool.enable(offload="64GiB")
     try:
         with warnings.catch_warnings():
@@ -51,9 +51,9 @@ def _offloading() -> Iterator[None]:
 def _row(step: Callable[[], object], unit: float, settling: int) -> dict[str, float | None]:
     """The time is None if it runs out of memory."""
     try:
-        _timed(step, settling - 1, 1)
+        timed(step, settling - 1, 1)
         torch.cuda.reset_peak_memory_stats()
-        time: float | None = _timed(step, 0, 2 if unit > 0.5 else 3) / unit
+        time: float | None = timed(step, 0, 2 if unit > 0.5 else 3) / unit
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -76,19 +76,19 @@ def _settling(unit: float) -> int:
     return 4 if unit > 0.5 else _SETTLING
 
 
-def _unlimited(job: Job) -> tuple[float, int]:
+def unlimited(job: Job) -> tuple[float, int]:
     """The step time, and the bytes that a step needs."""
     job.step()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    return _timed(job.step, 1, 2), torch.cuda.max_memory_allocated()
+    return timed(job.step, 1, 2), torch.cuda.max_memory_allocated()
 
 
 def _training(build: _Builder, ratios: tuple[float, ...], rivals: tuple[str, ...]) -> _Figures:
-    job = _built(build)
-    unit, need = _unlimited(job)
+    job = built(build)
+    unit, need = unlimited(job)
     rows = {}
-    with _offloading():
+    with offloading():
         rows["fits"] = _row(job.step, unit, 1)
         for ratio in ratios:
             torch_pool.enable(budget=int(need / ratio))
@@ -107,9 +107,9 @@ def _training(build: _Builder, ratios: tuple[float, ...], rivals: tuple[str, ...
     return rows
 
 
-def _bus_seconds(size: int) -> float:
+def bus_seconds(size: int) -> float:
     (host,), on_device = pin(1, GIB), gibibytes(1)
-    return _timed(functools.partial(on_device.copy_, host), 1) * size / GIB
+    return timed(functools.partial(on_device.copy_, host), 1) * size / GIB
 
 
 def _accelerate(model: torch.nn.Module) -> None:
@@ -132,13 +132,13 @@ def _diffusers(model: torch.nn.Module) -> None:
 
 def _inference(rival: Callable[[torch.nn.Module], None] | None) -> dict[str, float | None]:
     """Over the larger of its compute time and the time that its weights take over the bus."""
-    job = _built(oversized.long_inference)
+    job = built(oversized.long_inference)
     weights = sum(each.nbytes for each in job.models[0].parameters())
-    unit = max(_timed(job.step, 1, 1), _bus_seconds(weights))
+    unit = max(timed(job.step, 1, 1), bus_seconds(weights))
     if rival is not None:
         rival(job.models[0])
         torch.cuda.empty_cache()
-    with _offloading() if rival is None else contextlib.nullcontext():
+    with offloading() if rival is None else contextlib.nullcontext():
         torch_pool.enable(budget=weights // 2)
         row = _row(job.step, unit, 5 if rival is None else 1)
     torch_pool.enable(budget="off")
@@ -164,24 +164,24 @@ def _pipeline() -> _Figures:
             call()
             torch_pool.pause(name)
 
-    unit = _timed(step, 1, 2)
+    unit = timed(step, 1, 2)
     for name in calls:
         torch_pool.pause(name)
     torch_pool.enable(budget="5GiB")
     paused = _row(by_hand, unit, 2)
     torch_pool.enable(budget="off")
     torch_pool.resume(free_host_memory=True)
-    with _offloading():
+    with offloading():
         torch_pool.enable(budget="5GiB")
         return {"one fits": _row(step, unit, 3), "pausing each by hand instead": paused}
 
 
 def _samples_a_second(batch: int, budget: float, offloads: bool) -> float:
     """Of GPT-2 medium. Zero if it runs out of memory."""
-    with _offloading() if offloads else contextlib.nullcontext(), capped(budget):
-        job = _built(functools.partial(oversized.gpt2_medium, batch=batch))
+    with offloading() if offloads else contextlib.nullcontext(), capped(budget):
+        job = built(functools.partial(oversized.gpt2_medium, batch=batch))
         try:
-            return batch / _timed(job.step, _SETTLING if offloads else 1, 3)
+            return batch / timed(job.step, _SETTLING if offloads else 1, 3)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
