@@ -3,13 +3,14 @@
 import functools
 import statistics
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
 import torch_pool
-from benchmarks.harness.allocators import POOL
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.device import gibibytes
+from benchmarks.harness.forking import context_with
 from benchmarks.harness.tables import Table, Tables
 from benchmarks.programs import oversized, unusual
 from benchmarks.programs.oversized import Job
@@ -58,7 +59,6 @@ def _measure(build: _Builder, ratio: float, rival: _Rival | None) -> _Row:
     row: _Row = {"torch_pool": time / unit, "Bound": 1.5 * (1 + crossings / unit), "Rival": ""}
     if rival is not None:
         row["Rival"] = timed(rival(job, budget).step, 2) / unit
-        torch_pool.enable(spill="off", budget="off")
     return row
 
 
@@ -94,9 +94,20 @@ JOBS: dict[str, Callable[[], _Row]] = {
 } | {"Bound by the host, with the gate up": _cost_of_the_gate}
 
 
+def _enabled(name: str) -> _Row:
+    torch_pool.enable()
+    return JOBS[name]()
+
+
 def run(bench: Bench) -> Tables:
+    """Each run has a process of its own, since what another job had left would leave first."""
+    bench.close()
+    context = context_with(["transformers.models.llama.modeling_llama", "accelerate"])
     rows = {}
-    for name, measure in JOBS.items():
-        rounds = bench.team.only(POOL).interleave(measure)[POOL]
+    for name in JOBS:
+        rounds = []
+        for _ in range(bench.rounds):
+            with ProcessPoolExecutor(1, context) as worker:
+                rounds.append(worker.submit(_enabled, name).result())
         rows[name] = {column: [each[column] for each in rounds] for column in rounds[0]}
     yield "overflowing", Table("Step time of other jobs, over that with no budget", rows, 2)
