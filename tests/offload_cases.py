@@ -187,14 +187,14 @@ def test_a_small_batch_among_large_ones_sends_nothing(bench):
 
 def test_a_lower_budget_is_met_by_sending_more_and_not_by_waiting(bench):
     bench.limit(95 * MIB)
-    steps = jobs.training(jobs.deep(bench.where), [8192] * 8)
+    steps = jobs.training(jobs.deep(bench.where), [8192] * 9)
     for _ in range(4):
         next(steps)
-    before = bench.stats()
     bench.guard.budget -= 20 * MIB
-    next(steps), next(steps), next(steps)
+    for _ in range(5):
+        next(steps)
     after = bench.stats()
-    assert after.offloaded_activation_bytes >= before.offloaded_activation_bytes + 18 * MIB
+    assert after.offloaded_activation_bytes >= 25 * MIB  # It needs 100 MiB, and has 75.
     assert after.offload_step_bytes == 2 * after.offloaded_activation_bytes
 
 

@@ -179,6 +179,7 @@ void Offloader::wake() {
   steps_ = 0;
   last_step_ = Instant::clock::now();
   meter_.reset();
+  scheduler_.start();
   plan_.start(*gate_);
   is_awake_ = true;
   gate_.load()->raise();

@@ -99,7 +99,8 @@ Tracked* Scheduler::soonest(Queue& queue) {
 
 void Scheduler::fetch_ahead() {
   while (Tracked* tensor = soonest(away_)) {
-    if (with_sign(tensor->size + rise(surplus(tensor->due(), forecast_.now()))) > spare()) return;
+    if (with_sign(play() + tensor->size + rise(surplus(tensor->due(), forecast_.now()))) > spare())
+      return;
     unlist(*tensor);
     if (!mover_.fetch(*tensor, {0, tensor->size}, tensor->owner)) return;
     list(*tensor);
@@ -134,7 +135,11 @@ void Scheduler::fit_staging(Stream stream) {
 
 void Scheduler::make_room(Bytes size) {
   const std::int64_t missing = with_sign(size) - spare();
-  if (missing > 0) free_up(static_cast<Bytes>(missing));
+  if (missing <= 0) return;
+  free_up(static_cast<Bytes>(missing));
+  while (!leaving_.empty() && spare() < with_sign(size + play())) {
+    std::ignore = release(*leaving_.begin()->second);
+  }
 }
 
 Bytes Scheduler::free_up(Bytes size, Forecast::Tick gap) {

@@ -16,6 +16,12 @@ class Scheduler {
   Scheduler(Pool& pool, const Forecast& forecast, Inventory& inventory, Mover& mover)
       : pool_(pool), forecast_(forecast), inventory_(inventory), mover_(mover) {}
 
+  /// Call as the gate goes up.
+  void start() {
+    largest_ = {};
+    next_staging_ = 0;
+  }
+
   /// Call `unlist` before a tensor's state or forecast changes, and `list` after.
   void list(Tracked& tensor);
   void unlist(Tracked& tensor);
@@ -56,6 +62,7 @@ class Scheduler {
   [[nodiscard]] Bytes largest(Bytes Largest::* kind) const {
     return std::max(largest_[0].*kind, largest_[1].*kind);
   }
+  [[nodiscard]] Bytes play() const { return pool_.room().read().usable / kOffload.room_per_play; }
   [[nodiscard]] Forecast::Tick distance(const Tracked& tensor) const;
   [[nodiscard]] Tracked* soonest(Queue& queue);
   void send_ahead();

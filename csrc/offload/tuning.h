@@ -15,6 +15,11 @@ struct OffloadTuning {
   /// An event makes about one tensor. So this keeps up, and one wrong forecast wastes little.
   int sends_per_event = 2;
 
+  /// At the very limit each request moves pages. So a 32nd of the room stays free where that sends
+  /// no more: blocks that are leaving anyway go that much earlier, and fetches start that much
+  /// later.
+  Bytes room_per_play = 32;
+
   /// A product reads one operand again for each tile of the other. So an operand is fetched if the
   /// others have a 32nd of its size, or are large by themselves. What is read once, as in decoding,
   /// is as fast in place.
