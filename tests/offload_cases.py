@@ -406,12 +406,13 @@ def test_the_report_names_the_operator_that_spills_and_a_remedy_that_works(bench
             for part, wanted in zip(x.chunk(chunks), labels.chunk(chunks), strict=True):
                 torch.nn.functional.cross_entropy(head(part), wanted)
 
-    head, x = torch.nn.Linear(8, 8192, device=bench.where), torch.ones(1024, 8, device=bench.where)
-    labels = torch.zeros(1024, dtype=torch.long, device=bench.where)
+    # It overflows by more than the workspaces of cuBLAS, which could make way instead.
+    head, x = torch.nn.Linear(8, 8192, device=bench.where), torch.ones(3072, 8, device=bench.where)
+    labels = torch.zeros(3072, dtype=torch.long, device=bench.where)
     step(1)
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
-        bench.limit(40 * MIB)
+        bench.limit(104 * MIB)
         for _ in range(16):
             step(1)
     stats, summary = bench.stats(), torch_pool.summary(bench.device)
