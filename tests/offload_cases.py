@@ -47,6 +47,7 @@ class Bench:
 
     def close(self):
         self.guard.configure(offload="off", budget="off")
+        torch.compiler.reset()  # Its caches keep a job's tensors, which later tests would count.
 
 
 @pytest.mark.parametrize(
