@@ -99,9 +99,10 @@ void Arena::follow(Block& block, std::uint64_t ticket) {
   notes_of(block).ticket = ticket;
 }
 
-void Arena::take_freed(std::vector<std::uint64_t>& tickets) {
-  tickets.assign(freed_tickets_.begin(), freed_tickets_.end());
+std::vector<std::uint64_t> Arena::take_freed() {
+  std::vector<std::uint64_t> tickets = freed_tickets_;  // That keeps its capacity.
   freed_tickets_.clear();
+  return tickets;
 }
 
 Block* Arena::live_block_around(Address address) const {

@@ -104,7 +104,7 @@ class Arena {
   [[nodiscard]] Block* live_block_around(Address address) const;
   /// See `FollowedBlocks`.
   void follow(Block& block, std::uint64_t ticket);
-  void take_freed(std::vector<std::uint64_t>& tickets);
+  [[nodiscard]] std::vector<std::uint64_t> take_freed();
   /// Of tensors that offloading has moved out of the pool.
   [[nodiscard]] Bytes away_bytes() const { return away_bytes_; }
   void set_away_bytes(Bytes size) { away_bytes_ = size; }

@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/hash.h"
 #include "base/units.h"
 
 namespace torch_pool {
@@ -60,7 +61,7 @@ class AddressTable {
   static constexpr std::size_t kSparseSlots = 1U << 14U;
 
   [[nodiscard]] std::size_t home(Address address) const {
-    return ((raw(address) >> 9U) * 0x9E3779B97F4A7C15ULL) >> shift_;
+    return scattered(raw(address) >> 9U) >> shift_;
   }
 
   /// The slot that holds `address`, or the empty one where it belongs.

@@ -253,13 +253,7 @@ class CudaDriver final : public Driver {
 
   EventHandle record_timed_event(Stream stream) override {
     const Scope scope(*this);
-    CUevent event = nullptr;
-    TP_CUDA(cuEventCreate, &event, CU_EVENT_DEFAULT);
-    const CUresult result = api_.cuEventRecord(event, handle(stream));
-    if (result != CUDA_SUCCESS) api_.cuEventDestroy(event);
-    api_.check(result, "cuEventRecord");
-    const std::scoped_lock lock(mutex_);
-    return *single_use_events_.insert(from_pointer<EventHandle>(event)).first;
+    return record_single_use_event(stream, CU_EVENT_DEFAULT);
   }
 
   double seconds_between(EventHandle first, EventHandle second) override {
@@ -524,13 +518,18 @@ class CudaDriver final : public Driver {
   /// A context that is neither the primary one nor a green one takes only events of its own.
   EventHandle record_in_other_context(Stream stream) {
     CUcontext other = nullptr;
-    CUevent event = nullptr;
     TP_CUDA(cuStreamGetCtx, handle(stream), &other);
     TP_CUDA(cuCtxPushCurrent, other);
-    CUresult result = api_.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING);
-    if (result == CUDA_SUCCESS) result = api_.cuEventRecord(event, handle(stream));
-    if (result != CUDA_SUCCESS && event != nullptr) api_.cuEventDestroy(event);
-    api_.cuCtxPopCurrent(&other);
+    const OnExit pop([&] { api_.cuCtxPopCurrent(&other); });
+    return record_single_use_event(stream, CU_EVENT_DISABLE_TIMING);
+  }
+
+  /// It belongs to the current context, and is destroyed when it is dropped.
+  EventHandle record_single_use_event(Stream stream, unsigned flags) {
+    CUevent event = nullptr;
+    TP_CUDA(cuEventCreate, &event, flags);
+    const CUresult result = api_.cuEventRecord(event, handle(stream));
+    if (result != CUDA_SUCCESS) api_.cuEventDestroy(event);
     api_.check(result, "cuEventRecord");
     const std::scoped_lock lock(mutex_);
     return *single_use_events_.insert(from_pointer<EventHandle>(event)).first;

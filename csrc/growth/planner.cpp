@@ -1,5 +1,7 @@
 #include "growth/planner.h"
 
+#include "base/hash.h"
+
 namespace torch_pool {
 namespace {
 
@@ -345,10 +347,11 @@ Bytes Planner::allowance_for(const Miss& miss) {
 
 // Small tensors are left out, because many a loop keeps one more of them after each step.
 Point Planner::point_of(Bytes size) const {
-  // A job that offloads has much the same bytes on the device in each of its layers.
+  // A job that offloads has much the same bytes on the device in each of its layers, so what has
+  // left tells them apart. It weighs more, or a tensor that leaves would cancel itself out.
   const Bytes used =
       arena_.ledger().stats().live_bytes.of(SizeClass::large).current + (3 * arena_.away_bytes());
-  return Point{(size * 0x9E3779B97F4A7C15ULL) ^ used};
+  return Point{scattered(size) ^ used};
 }
 
 /// Other spaces give first, then the smallest blocks, which are the least likely to be asked for.

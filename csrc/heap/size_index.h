@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/hash.h"
 #include "heap/block.h"
 
 namespace torch_pool {
@@ -85,7 +86,7 @@ class SizeIndex {
   static bool precedes(const Block& a, const Block& b) { return precedes(a, b.size, b.position); }
 
   static std::uint64_t priority(const Block& block) {
-    const std::uint64_t mixed = block.position * 0x9E3779B97F4A7C15ULL;
+    const std::uint64_t mixed = scattered(block.position);
     return (mixed ^ (mixed >> 32U)) * 0xD6E8FEB86659FD93ULL;
   }
 

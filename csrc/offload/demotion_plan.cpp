@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/hash.h"
 #include "uses/turnstile.h"
 
 namespace torch_pool {
@@ -147,10 +148,8 @@ std::vector<DemotionPlan::Candidate> DemotionPlan::ranked(Forecast::Tick latest)
         (std::ranges::count(workspaces, address) > 0 ? kOffload.cost_of_workspace : 0);
     candidates.push_back({tensor.get(), std::round(4 * cost) / 4});
   }
-  // Multiples of the golden ratio are spread evenly, however many of them are taken.
-  constexpr std::uint64_t kGolden = 0x9E3779B97F4A7C15U;
   std::ranges::sort(candidates, {}, [](const Candidate& each) {
-    return std::pair{each.cost, each.tensor->serial * kGolden};
+    return std::pair{each.cost, scattered(each.tensor->serial)};
   });
   return candidates;
 }

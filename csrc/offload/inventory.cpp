@@ -58,10 +58,8 @@ Inventory::Entry Inventory::around(Address address) const {
 }
 
 std::vector<Inventory::Entry> Inventory::take_freed() {
-  std::vector<std::uint64_t> tickets;
-  pool_.followed_blocks().take_freed(tickets);
   std::vector<Entry> freed;
-  for (const std::uint64_t ticket : tickets) {
+  for (const std::uint64_t ticket : pool_.followed_blocks().take_freed()) {
     if (const auto found = by_ticket_.find(ticket); found != by_ticket_.end()) {
       freed.push_back(found->second);
     }

@@ -129,6 +129,7 @@ void Meter::reset() {
   began_.reset();
   by_operator_.clear();
   spans_.clear();
+  has_spans_ = false;
   adding_ = finished_ = {};
 }
 

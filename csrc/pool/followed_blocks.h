@@ -37,8 +37,7 @@ class FollowedBlocks {
     return Facts{block->range(), stream_of(*block), area.space.role != Role::region};
   }
 
-  /// Moves them into `tickets`, which must be empty.
-  void take_freed(std::vector<std::uint64_t>& tickets) { arena_.lock()->take_freed(tickets); }
+  [[nodiscard]] std::vector<std::uint64_t> take_freed() { return arena_.lock()->take_freed(); }
 
   void set_away_bytes(Bytes size) { arena_.lock()->set_away_bytes(size); }
 

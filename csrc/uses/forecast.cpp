@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "base/hash.h"
+
 namespace torch_pool {
 namespace {
 
@@ -22,9 +24,8 @@ constexpr ForecastTuning kForecast;
 }  // namespace
 
 Forecast::Key Forecast::combine(Key first, Key second) {
-  constexpr Key kOdd = 0x9E3779B97F4A7C15U;
-  const Key mixed = (first * kOdd) + second + 1;
-  return (mixed ^ (mixed >> 29U)) * kOdd;
+  const Key mixed = scattered(first) + second + 1;
+  return scattered(mixed ^ (mixed >> 29U));
 }
 
 void Forecast::advance(const Event& event) {
