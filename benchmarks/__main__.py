@@ -26,7 +26,16 @@ from benchmarks.pool import (
 )
 from benchmarks.programs.catalogue import PROGRAMS
 from benchmarks.programs.synthetic import PATTERNS
-from benchmarks.torch import explaining, generation, live, offloading, overflowing, startup, wide
+from benchmarks.torch import (
+    explaining,
+    generation,
+    live,
+    offloading,
+    overflowing,
+    recomputing,
+    startup,
+    wide,
+)
 from benchmarks.trace import alone, reading, recording
 from torch_pool._core.gpus import missing_cuda
 
@@ -51,6 +60,7 @@ _ORDER: list[Part] = [
     pause.run,
     offloading.run,
     overflowing.run,
+    recomputing.run,
     recording.run,
     misses.run,
     blocks.run,  # Last in the workers, because it leaves every allocator's tables large.

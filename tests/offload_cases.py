@@ -18,15 +18,17 @@ pytestmark = [pytest.mark.filterwarnings("ignore:This job did not fit")]
 class Bench:
     def __init__(self, where, device):
         self.where, self.device, self.guard = where, device, torch_pool.guard(device)
+        self.settings = {"offload": "1GiB", "recompute": "off"}
 
     def stats(self):
         return torch_pool.stats(self.device)
 
-    def limit(self, size, offload="1GiB"):
+    def limit(self, size, **settings):
         """Leave `size` bytes beside what is live now."""
         gc.collect()
         self.guard.empty_cache()
-        self.guard.configure(offload=offload, budget=self.stats().held_bytes + int(size))
+        budget = self.stats().held_bytes + int(size)
+        self.guard.configure(**self.settings | settings, budget=budget)
 
     def run(self, job):
         """The results of the steps, and the statistics after each."""
@@ -46,7 +48,7 @@ class Bench:
         return stats
 
     def close(self):
-        self.guard.configure(offload="off", budget="off")
+        self.guard.configure(offload="off", recompute="auto", budget="off")
         torch.compiler.reset()  # Its caches keep a job's tensors, which later tests would count.
 
 
@@ -114,8 +116,9 @@ def test_only_the_slice_that_is_used_is_fetched(bench):
     assert 0 < max(each.offload_step_fetched_bytes for each in stats[5:]) <= 12 * MIB
 
 
+@pytest.mark.parametrize("recompute", ["on", "off"])
 @pytest.mark.parametrize("seed", range(6))
-def test_a_random_program_gets_the_same_results(bench, seed):
+def test_a_random_program_gets_the_same_results(bench, seed, recompute):
     def job(where):
         return offload_programs.Program(where, seed).steps()
 
@@ -124,10 +127,12 @@ def test_a_random_program_gets_the_same_results(bench, seed):
     for share in (0.75, 0.45):
         bench.close()
         gc.collect()
-        bench.limit(share * (scope.peak_bytes - bench.stats().live_bytes), "4GiB")
+        size = share * (scope.peak_bytes - bench.stats().live_bytes)
+        bench.limit(size, offload="4GiB", recompute=recompute)
         results, stats = bench.run(job)
         assert results == expected
         assert any(each.offload_step_fetched_bytes for each in stats)
+        assert any(each.recompute_step_bytes for each in stats) == (recompute == "on")
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,17 @@ class Program:
         self.pending.append(lambda: y.data.mul_(0.5))
         return y + 0
 
+    def layer_cheap_to_make_again(self, at, x):
+        y = torch.nn.functional.dropout(x.sin().mul_(2).tanh(), 0.1)
+        return (y.half().sigmoid().float() * x.exp().log1p()).cos()
+
+    def layer_changes_a_source(self, at, x):
+        scale, shift = torch.full_like(x[0].detach(), 0.9), self.frozen[at]
+        y = ((x * scale).sin() @ shift).sin().cos()
+        change = self.choices.choice([torch.Tensor.neg_, halve_in_a_kernel])
+        self.pending += [scale.zero_, lambda: change(shift.data)]
+        return y
+
     def layer_on_a_side_stream(self, at, x):
         if self.side is None:
             return self.layer_plain(at, x)

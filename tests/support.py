@@ -1,10 +1,12 @@
 """What the tests with and without a GPU share."""
 
 import fcntl
+import importlib.util
 import os
 import re
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from pathlib import Path
 
@@ -62,3 +64,9 @@ def build_native(variant, *variables):
 def compile_library(source, output, *flags):
     run(os.environ.get("CXX", "c++"), "-shared", "-fPIC", source, "-o", output, *flags)
     return output
+
+
+def compile_against_torch(source, output):
+    folder = Path(importlib.util.find_spec("torch").origin).parent
+    flags = ["-std=c++20", f"-I{folder}/include", f"-I{sysconfig.get_path('include')}"]
+    return compile_library(source, output, *flags, f"-L{folder}/lib", "-lc10")

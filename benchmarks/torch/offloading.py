@@ -37,15 +37,15 @@ def built(build: _Builder) -> Job:
 
 
 @contextlib.contextmanager
-def offloading() -> Iterator[None]:
-    torch_pool.enable(offload="64GiB")
+def offloading(recompute: str = "auto") -> Iterator[None]:
+    torch_pool.enable(offload="64GiB", recompute=recompute)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This job did not fit")
             yield
     finally:
         torch_pool.enable(budget="off")
-        torch_pool.enable(offload="off")
+        torch_pool.enable(offload="off", recompute="auto")
 
 
 def _row(step: Callable[[], object], unit: float, settling: int) -> dict[str, float | None]:

@@ -32,6 +32,7 @@ struct Settings {
   std::optional<Quantity> headroom = Quantity{};  ///< Empty for a size that suits the device.
   std::optional<Quantity> spill{};
   std::optional<Quantity> offload{};
+  std::optional<bool> recompute{};  ///< Empty to have it whenever `offload` is on.
 
   // The guard acts on these.
   std::optional<Quantity> reserve{};

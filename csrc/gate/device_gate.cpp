@@ -40,6 +40,15 @@ void DeviceGate::expose(c10::StorageImpl& storage) {
   }
 }
 
+void DeviceGate::remake(c10::StorageImpl& storage) {
+  if (!any_is_up() || !kNowhere.contains({address_in(storage), 0})) return;
+  if (DeviceGate* gate = up_for(storage.device())) gate->offloader().remake(address_in(storage));
+}
+
+void DeviceGate::before_capture(c10::Device device) {
+  if (DeviceGate* gate = up_for(device)) gate->offloader().before_capture();
+}
+
 void DeviceGate::raise() {
   ++raised_;
   intercept_operators();

@@ -33,6 +33,11 @@ class DeviceGate final : public Gate {
   /// is down.
   static void expose(c10::StorageImpl& storage);
 
+  /// The program is about to get a tensor that only autograd has had, and which may be dropped.
+  static void remake(c10::StorageImpl& storage);
+  /// A graph may be about to be captured on the device.
+  static void before_capture(c10::Device device);
+
   [[nodiscard]] Guard& guard() const { return *guard_; }
   [[nodiscard]] Offloader& offloader() const { return guard_->offloader(); }
   [[nodiscard]] const Backend& backend() const { return backend_; }

@@ -61,12 +61,19 @@ bool takes_copies(const c10::OperatorHandle& op) {
   return !op.hasTag(at::Tag::inplace_view) && std::ranges::any_of(op.schema().returns(), is_tensor);
 }
 
+/// Batch norm writes to its statistics without saying so.
+bool is_written(const c10::Argument& argument) {
+  const c10::AliasInfo* const alias = argument.alias_info();
+  return alias != nullptr ? alias->isWrite() : argument.name().starts_with("running_");
+}
+
 class GateKernel final : public c10::OperatorKernel {
  public:
   GateKernel(const c10::OperatorHandle& op, Call::Kind kind, DispatchKey key)
       : name_(op.operator_name().name),
         model_{kind, name_, std::hash<c10::OperatorName>{}(op.operator_name())},
         takes_copies_(takes_copies(op)),
+        is_repeatable_(kind == Call::Kind::computes && is_repeatable(op)),
         below_(c10::DispatchKeySet::FULL_AFTER, key) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
@@ -79,17 +86,22 @@ class GateKernel final : public c10::OperatorKernel {
     const std::size_t first = stack->size() - arguments.size();
     for (std::size_t at = 0; at < arguments.size(); ++at) {
       c10::IValue& value = (*stack)[first + at];
-      const c10::AliasInfo* const alias = arguments[at].alias_info();
-      passage.add_argument(value, alias != nullptr && alias->isWrite());
+      passage.add_argument(value, is_written(arguments[at]));
       if (value.isStream() && is_own(op)) passage.set_stream(value.toStream());
+    }
+    std::optional<Arguments> kept;
+    if (is_repeatable_ && passage.wants_recipe()) {
+      kept = {op, keys & below_, torch::jit::last(*stack, arguments.size()).vec()};
     }
     passage.begin();
     {
       is_computing = model_.kind == Call::Kind::computes;
       const OnExit done([] { is_computing = false; });
       op.redispatchBoxed(keys & below_, stack);
+      const auto results = torch::jit::last(*stack, stack->size() - first);
+      for (const c10::IValue& result : results) passage.add_result(result);
+      if (kept) passage.add_recipe(*std::move(kept), results);
     }
-    for (std::size_t at = first; at < stack->size(); ++at) passage.add_result((*stack)[at]);
     passage.end();
   }
 
@@ -97,6 +109,7 @@ class GateKernel final : public c10::OperatorKernel {
   std::string name_;
   Call model_;
   bool takes_copies_;
+  bool is_repeatable_;
   c10::DispatchKeySet below_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
+#include <c10/core/GradMode.h>
 
 #include "gate/dispatch.h"
 #include "gate/release.h"
@@ -32,11 +33,21 @@ bool is_weight(const at::Tensor& tensor) {
   return tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf();
 }
 
-bool is_large(const Operand& operand) {
+bool can_be_tracked(const Operand& operand) {
   return static_cast<const c10::StorageImpl*>(operand.storage)->nbytes() >= Offloading::kSmallest;
 }
 
 }  // namespace
+
+bool is_dense(const at::Tensor& tensor) {
+  return is_plain(*tensor.unsafeGetTensorImpl()) && tensor.has_storage() &&
+         !tensor._is_zerotensor();
+}
+
+bool is_large(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.has_storage() &&
+         tensor.storage().nbytes() >= Offloading::kSmallest;
+}
 
 std::optional<Operand> operand_of(const c10::TensorImpl& tensor) {
   c10::StorageImpl* const storage = tensor.unsafe_storage().unsafeGetStorageImpl();
@@ -90,17 +101,34 @@ void Passage::add_tensor(const at::Tensor& tensor, bool is_written, c10::IValue*
   call.reads_device = call.reads_device || !is_written;
   call.has_indices = call.has_indices || type == c10::kLong || type == c10::kInt;
   operand->is_trained = impl.requires_grad();
-  if (!is_large(*operand)) {
+  call.needs_gradients = call.needs_gradients || operand->is_trained;
+  if (!can_be_tracked(*operand)) {
     if (call.anchor == 0 && operand->is_trained && is_weight(tensor))
       call.anchor = raw(operand->start);
     return;
   }
+  operand->view = tensor.unsafeGetTensorImpl();
   operand->is_written = is_written;
   operand->is_in_list = argument == nullptr;
   // Some operators write to vectors without saying so, as batch norm does to its statistics.
   operand->may_be_copy = takes_copies_ && is_plain(impl) && impl.dim() >= 2;
   call.operands.push_back(*std::move(operand));
   leg->arguments.push_back(argument);
+}
+
+bool Passage::wants_recipe() const {
+  return legs_.size() == 1 && legs_.front().gate->offloader().keeps_recipes() &&
+         c10::GradMode::is_enabled();
+}
+
+void Passage::add_recipe(Arguments arguments, c10::ArrayRef<c10::IValue> results) {
+  Leg& leg = legs_.front();
+  const auto is_watched = [](const Operand& each) { return each.value != nullptr; };
+  if (legs_.size() > 1 || leg.results.empty() || leg.gate->guard().pool().captures().any() ||
+      !std::ranges::all_of(leg.call.operands, is_watched)) {
+    return;
+  }
+  leg.call.recipe = make_recipe(std::move(arguments), leg.call, results);
 }
 
 void Passage::begin() {
@@ -112,7 +140,8 @@ void Passage::begin() {
     if (call.operands.empty() && call.anchor == 0) continue;
     const DeviceGate::Backend& backend = leg.gate->backend();
     call.stream = stream_ ? backend.stream_named(*stream_) : backend.current_stream();
-    call.action = action_ + (is_in_backward() ? 1 : 0);
+    call.is_backward = is_in_backward();
+    call.action = action_ + (call.is_backward ? 1 : 0);
     leg.gate->offloader().begin(call);
     for (std::size_t at = 0; at < call.operands.size(); ++at) {
       const Operand& operand = call.operands[at];
@@ -141,7 +170,8 @@ void Passage::add_result(const c10::IValue& result, bool is_in_list) {
   }
   if (!result.isTensor() || kind_ == Call::Kind::unknown) return;
   std::optional<Operand> made = operand_of(*result.unsafeToTensorImpl());
-  if (!made || !is_large(*made)) return;
+  if (!made || !can_be_tracked(*made)) return;
+  made->view = result.unsafeToTensorImpl();
   made->is_in_list = is_in_list;
   Leg* const leg = leg_for(static_cast<c10::StorageImpl*>(made->storage)->device());
   if (leg == nullptr) return;

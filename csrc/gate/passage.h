@@ -4,12 +4,17 @@
 #include <c10/util/SmallVector.h>
 
 #include "gate/device_gate.h"
+#include "gate/recipe.h"
 #include "uses/turnstile.h"
 
 namespace torch_pool {
 
 /// Empty unless it has memory of its own. Its `part` may be too small to be tracked.
 [[nodiscard]] std::optional<Operand> operand_of(const c10::TensorImpl& tensor);
+
+/// Whether its storage, sizes and strides say all about it.
+[[nodiscard]] bool is_dense(const at::Tensor& tensor);
+[[nodiscard]] bool is_large(const at::Tensor& tensor);
 
 /// One call of an operator on its way through the gates of the devices that its tensors are on.
 class Passage {
@@ -27,9 +32,13 @@ class Passage {
   void add_argument(c10::IValue& argument, bool is_written);
   /// The operator puts its tensors to use on this stream, and not on the current one.
   void set_stream(c10::Stream stream) { stream_ = stream; }
+  /// Whether the call should go on the tape, if it can. Ask once it has its arguments.
+  [[nodiscard]] bool wants_recipe() const;
   /// It may replace some of the arguments.
   void begin();
   void add_result(const c10::IValue& result, bool is_in_list = false);
+  /// Call it after `add_result`, with the arguments as they were before `begin`.
+  void add_recipe(Arguments arguments, c10::ArrayRef<c10::IValue> results);
   void end();
 
  private:

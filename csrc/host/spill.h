@@ -35,6 +35,9 @@ class Spill {
   void apply(const ArenaLock& lock, const Settings& before, const Settings& after);
   /// Whether it is a kind of request that can spill, were spilling on.
   [[nodiscard]] bool suits(const ArenaLock& lock, const Miss& miss);
+  [[nodiscard]] bool lacks_host_pages(const ArenaLock& lock) {
+    return state_(lock).host_pages == Support::missing;
+  }
   [[nodiscard]] bool may_spill(const ArenaLock& lock, const Miss& miss);
 
  private:

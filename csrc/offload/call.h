@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <span>
 #include <string_view>
 
 #include "driver/stream_calls.h"
@@ -13,6 +15,9 @@ namespace torch_pool {
 /// Note [Marks]. A holder can carry a *mark*, which comes off when anyone takes a pointer that
 /// allows writing. Offloading takes it off itself for the time of each operator. So while the mark
 /// is on, nothing but those operators has written to the block, or has kept its address.
+///
+/// The mark of a *guarded* holder does more. The offloader hears before it comes off, and the
+/// memory stays even if the storage is freed or resized.
 class Holder {
  public:
   virtual ~Holder() = default;
@@ -23,6 +28,33 @@ class Holder {
   /// Frees its memory, and takes over that at `address`. False, with no change, unless it is
   /// marked.
   [[nodiscard]] virtual bool move_to(Address address) = 0;
+
+  virtual void guard(bool is_guarded) = 0;
+  [[nodiscard]] virtual bool has_storage() const = 0;
+  /// An operator has taken or returned this view of the storage.
+  virtual void note_view(void* view) = 0;
+  /// Whether the program has any of those, or views that no operator has shown.
+  [[nodiscard]] virtual bool is_reachable() = 0;
+};
+
+using OwnedBlock = std::unique_ptr<void, std::function<void(void*)>>;
+
+/// Runs one call of an operator again, on the same stream, and gets the same bits. It has its own
+/// copies of the call's small tensors.
+class Recipe {
+ public:
+  virtual ~Recipe() = default;
+  /// Whether the old bytes of the operand that it writes make no difference.
+  [[nodiscard]] virtual bool overwrites_all() const = 0;
+  /// Takes the start of each operand's storage, or zero for one that it overwrites. Returns the
+  /// block of each large result, or null for one that is not new.
+  [[nodiscard]] virtual std::vector<OwnedBlock> run(std::span<const Address> operands) const = 0;
+};
+
+/// What the time of an operator or a copy depends on.
+struct Workload {
+  Forecast::Key kind = 0;
+  Bytes size = 0;
 };
 
 /// What offloading needs from the framework. All of it runs under the offloader's lock.
@@ -42,6 +74,7 @@ class Gate {
 
 struct Tracked;
 struct DeviceCopy;
+struct Value;
 
 /// A large tensor that an operator takes or returns.
 struct Operand {
@@ -52,13 +85,15 @@ struct Operand {
   bool is_in_list = false;
   bool may_be_copy = true;  ///< Unless it is written, a copy at another address will do.
   bool is_trained = false;
+  void* view = nullptr;  ///< Valid until the operator runs. For a result, until the call ends.
 
   // The offloader fills in the rest.
   /// Unless it is zero, the operator should be given a storage that starts here instead.
   Address substitute{};
   std::shared_ptr<Tracked> tracked{};
   std::shared_ptr<DeviceCopy> copy{};
-  bool is_in_place = false;  ///< The operator has the storage itself, with its mark off.
+  std::shared_ptr<Value> value{};  ///< As the operator finds it.
+  bool is_in_place = false;        ///< The operator has the storage itself, with its mark off.
 };
 
 /// One call of an operator, as far as it concerns one device.
@@ -82,9 +117,13 @@ struct Call {
   bool reads_device = false;       ///< One of those is only read.
   bool has_indices = false;        ///< It may read only what they pick.
   std::uint64_t first_serial = 0;  ///< `Inventory::next_serial` when it began.
+  bool is_backward = false;
+  bool needs_gradients = false;
+  std::unique_ptr<Recipe> recipe{};  ///< Given with its end, if it can run again.
 
   // The offloader's own.
   Bytes host_bytes = 0;
+  Workload work{};
   std::unique_ptr<Event> began{};
 };
 

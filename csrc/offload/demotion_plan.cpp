@@ -53,7 +53,8 @@ bool DemotionPlan::close_step(const OffloadReport& report, const Caller& caller)
   };
   // A job that has room again gets its memory back a step sooner than one that still overflows.
   const bool fits = !most_of(remembered_);
-  arrange(candidates, fits ? 0 : most_of(remembered_ + 1).value_or(0), room, caller);
+  if (means_.host)
+    arrange(candidates, fits ? 0 : most_of(remembered_ + 1).value_or(0), room, caller);
   return fits;
 }
 
@@ -162,6 +163,7 @@ std::vector<Address> DemotionPlan::addresses_of(const std::vector<Candidate>& ca
 }
 
 Bytes DemotionPlan::demote_for_request(Bytes size, const Caller& caller) {
+  if (!means_.host) return 0;
   const std::vector<Candidate> candidates = ranked(forecast_.now());
   const auto is_on_host = [](const Candidate& each) {
     return each.tensor->demoted == each.tensor->size;
@@ -175,6 +177,7 @@ Bytes DemotionPlan::demote_for_request(Bytes size, const Caller& caller) {
 }
 
 Bytes DemotionPlan::demote_for_budget(Bytes size, const Caller& caller) {
+  if (!means_.host) return 0;
   const std::vector<Address> cold = addresses_of(ranked(forecast_.now()));
   return swap_pages([&] {
     const Bytes moved = pool_.demotion().demote(cold, size, caller);

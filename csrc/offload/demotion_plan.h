@@ -13,13 +13,14 @@ namespace torch_pool {
 class DemotionPlan {
  public:
   DemotionPlan(Pool& pool, const Runtime& runtime, const Forecast& forecast, Inventory& inventory,
-               Scheduler& scheduler, Meter& meter)
+               Scheduler& scheduler, Meter& meter, const Means& means)
       : pool_(pool),
         runtime_(runtime),
         forecast_(forecast),
         inventory_(inventory),
         scheduler_(scheduler),
-        meter_(meter) {}
+        meter_(meter),
+        means_(means) {}
 
   void start(Gate& gate);
   void forget_relapses() { remembered_ = 1; }
@@ -87,6 +88,7 @@ class DemotionPlan {
   Inventory& inventory_;
   Scheduler& scheduler_;
   Meter& meter_;
+  const Means& means_;
   Gate* gate_ = nullptr;
 
   Bytes on_host_ = 0;  ///< At the last look. A pause or a neighbour may have changed it since.

@@ -24,7 +24,7 @@ Tracked* Inventory::add(Address block) {
 
 void Inventory::remove(Tracked& tensor) {
   set_movable(tensor, false);
-  if (tensor.state == Tracked::State::away) set_away(away_ - tensor.size);
+  set_state(tensor, Tracked::State::in_block);
   tensor.is_gone = true;
   by_ticket_.erase(tensor.ticket);
   // Another tensor may have moved into its block before the free was noticed.
@@ -37,17 +37,24 @@ void Inventory::note_move(Tracked& tensor, Address address, Tracked::State state
   by_address_[address] = entry;
   by_ticket_.erase(std::exchange(tensor.ticket, 0));
   tensor.address = address;
-  tensor.state = state;
   tensor.has_moved = true;
-  if (state == Tracked::State::away) {
-    set_away(away_ + tensor.size);
-    return;
-  }
-  set_away(away_ - tensor.size);
+  tensor.demoted = 0;
+  set_state(tensor, state);
+  if (state != Tracked::State::in_block) return;
   tensor.ticket = ++tickets_;
   by_ticket_.emplace(tensor.ticket, entry);
   pool_.followed_blocks().follow(address, tensor.ticket);
   tensor.demoted = pool_.demotion().on_host(address);
+}
+
+void Inventory::set_state(Tracked& tensor, Tracked::State state) {
+  const Tracked::State before = std::exchange(tensor.state, state);
+  if (before == state) return;
+  if (before == Tracked::State::away) away_ -= tensor.size;
+  if (before == Tracked::State::dropped) dropped_ -= tensor.size;
+  if (state == Tracked::State::away) away_ += tensor.size;
+  if (state == Tracked::State::dropped) dropped_ += tensor.size;
+  pool_.followed_blocks().set_away_bytes(away_ + dropped_);
 }
 
 Inventory::Entry Inventory::around(Address address) const {

@@ -3,6 +3,7 @@
 #include <array>
 #include <map>
 
+#include "base/runtime.h"
 #include "offload/call.h"
 #include "offload/staging.h"
 #include "offload/tuning.h"
@@ -19,6 +20,18 @@ struct DeviceCopy {
   std::vector<Stream> waiting{};  ///< The streams whose later work follows that event.
 };
 
+struct Chain;
+struct TapeEntry;
+
+template <typename Item>
+bool has(const std::vector<Item>& items, const std::type_identity_t<Item>& item) {
+  return std::ranges::find(items, item) != items.end();
+}
+template <typename Item>
+void add_once(std::vector<Item>& items, const std::type_identity_t<Item>& item) {
+  if (!has(items, item)) items.push_back(item);
+}
+
 /// What offloading knows of one large tensor.
 ///
 /// Note [Two kinds of tensor]. A *movable* one was computed by an operator while the gate was up,
@@ -30,6 +43,7 @@ struct Tracked {
     in_block,
     leaving,  ///< It is in its block, and `host_copy` has the same bytes or soon will.
     away,     ///< Its address is that of `host_copy`.
+    dropped,  ///< Its address has no memory. See Note [The tape].
   };
 
   Address address{};
@@ -54,8 +68,16 @@ struct Tracked {
   std::shared_ptr<DeviceCopy> copy{};
   std::shared_ptr<Event> ready{};  ///< The end of the copy that its address was last filled by.
   std::vector<Stream> streams{};   ///< Those that may have work on it. Each follows `ready`.
+  Seconds sent_at{};               ///< When that copy to the host will end, by `Costs::now`.
   int calls = 0;                   ///< How many are under way.
   int calls_in_place = 0;
+
+  std::shared_ptr<Value> value{};
+  std::shared_ptr<Chain> chain{};          ///< While it is dropped.
+  std::vector<Tracked*> dependents{};      ///< The dropped tensors that it is a source of,
+  std::optional<Forecast::Tick> wanted{};  ///< and when the first of those is due.
+  std::vector<Stream> replayed_on{};       ///< Where replays have read it, unknown to the program.
+  Forecast::Tick remade = 0;
 
   Forecast::Key name = 0;
   Forecast::Key last_use = 0;
@@ -72,7 +94,15 @@ struct Tracked {
   double crossings = 0, last_crossings = 0;
 
   [[nodiscard]] bool is_on_host() const { return state == State::away || demoted > 0; }
-  [[nodiscard]] Forecast::Tick due() const { return last + (next ? next->gap : 0); }
+  [[nodiscard]] bool is_used_again() const { return wanted || (next && !next->is_free); }
+  [[nodiscard]] Forecast::Tick due() const {
+    const Forecast::Tick own = last + (next ? next->gap : 0);
+    return wanted ? std::max(last, next && !next->is_free ? std::min(own, *wanted) : *wanted) : own;
+  }
+  /// With no forecast, or one that has not come true, it is as far ahead as the last use is behind.
+  [[nodiscard]] Forecast::Tick distance(Forecast::Tick now) const {
+    return due() > now ? due() - now : now - due();
+  }
 };
 
 /// The large tensors of one device, and the sums of their sizes. Not thread-safe.
@@ -85,9 +115,10 @@ class Inventory {
   /// Null if it is tracked already, or is not a kind of block that can leave.
   Tracked* add(Address block);
   void remove(Tracked& tensor);
-  /// Its holder has moved to `address`, which is a block of the pool unless it is away.
+  /// Its holder has moved to `address`, which is a block of the pool if `state` says so.
   void note_move(Tracked& tensor, Address address, Tracked::State state);
   [[nodiscard]] Entry around(Address address) const;
+  [[nodiscard]] Entry entry(const Tracked& tensor) const { return by_address_.at(tensor.address); }
   [[nodiscard]] const std::map<Address, Entry>& all() const { return by_address_; }
   /// Those whose blocks were freed since the last call.
   [[nodiscard]] std::vector<Entry> take_freed();
@@ -102,10 +133,11 @@ class Inventory {
   /// The movable bytes that the latest events did not need.
   [[nodiscard]] Bytes idle_movable_bytes() const;
   [[nodiscard]] Bytes away_bytes() const { return away_; }
+  [[nodiscard]] Bytes dropped_bytes() const { return dropped_; }
 
  private:
   void forget_needed(Tracked& tensor);
-  void set_away(Bytes size) { pool_.followed_blocks().set_away_bytes(away_ = size); }
+  void set_state(Tracked& tensor, Tracked::State state);
 
   Pool& pool_;
   const Forecast& forecast_;
@@ -115,6 +147,7 @@ class Inventory {
   std::uint64_t tickets_ = 0;
   Bytes movable_ = 0;
   Bytes away_ = 0;
+  Bytes dropped_ = 0;
   std::array<Bytes, OffloadTuning::kShortGap>
       recent_{};  ///< What each of the latest events needed.
 };

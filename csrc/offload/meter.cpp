@@ -49,11 +49,20 @@ std::string OffloadReport::warning(const std::string& device) const {
                                    {other, "other tensors"}}) {
     if (size > 0) kinds += (kinds.empty() ? " for " : " and ") + format_size(size) + " of " + kind;
   }
-  std::string text =
-      "This job did not fit on " + device + ", so torch_pool used host memory" + kinds;
-  text += time > Seconds::zero() ? ". Its last step took " + in_milliseconds(time) + "," : ". It";
-  text += " fetched " + format_size(fetched) + ", sent " + format_size(sent) + ", and waited " +
-          in_milliseconds(waiting) + " for that.";
+  const bool uses_host = !kinds.empty() || dropped == 0;
+  std::string text = "This job did not fit on " + device + ", so torch_pool";
+  if (dropped > 0)
+    text += " dropped " + format_size(dropped) + " of tensors that it can make again";
+  if (uses_host) text += (dropped > 0 ? ", and used host memory" : " used host memory") + kinds;
+  text += time > Seconds::zero() ? ". Its last step took " + in_milliseconds(time) + "." : ".";
+  if (recomputed > 0) {
+    text += " It recomputed " + format_size(recomputed) + " in " +
+            in_milliseconds(time_recomputing) + ".";
+  }
+  if (uses_host) {
+    text += " It fetched " + format_size(fetched) + ", sent " + format_size(sent) +
+            ", and waited " + in_milliseconds(waiting) + " for that.";
+  }
   if (in_place > 0) {
     text += " Operators used " + format_size(in_place) + " in place on the host and took " +
             in_milliseconds(time_in_place) + ", above all " + std::string(busiest) + " with " +

@@ -17,7 +17,10 @@ struct OffloadReport {
   Bytes released = 0;  ///< The part of what was sent that then left the device.
   Bytes in_place = 0;  ///< What operators read or wrote on the host.
   Bytes spilled = 0;   ///< New tensors that never were on the device.
-  Seconds waiting{};   ///< For copies, and for pages to be swapped.
+  Bytes dropped = 0;   ///< At their peak.
+  Bytes recomputed = 0;
+  Seconds time_recomputing{};  ///< By the times that the same operators took at first.
+  Seconds waiting{};           ///< For copies, and for pages to be swapped.
   Seconds time_in_place{};
   Seconds time{};              ///< Zero unless it is about a whole step.
   std::string_view busiest{};  ///< The operator that used most in place.

@@ -1,13 +1,6 @@
 #include "offload/mover.h"
 
 namespace torch_pool {
-namespace {
-
-bool has(const std::vector<Stream>& streams, Stream stream) {
-  return std::ranges::count(streams, stream) > 0;
-}
-
-}  // namespace
 
 Mover::~Mover() {
   staging_.reset();
@@ -23,7 +16,8 @@ bool Mover::send(Tracked& tensor) {
   if (!to) return false;
   try {
     // If the program frees the block meanwhile, this reads another tensor's bytes, to no harm.
-    driver_.copy(out, *to, {tensor.address, tensor.size});
+    tensor.sent_at = costs_.send(tensor.size, out,
+                                 [&] { driver_.copy(out, *to, {tensor.address, tensor.size}); });
     tensor.sent = end_of(out);
   } catch (const DriverError&) {
     pool_.host_heap().put({*to, tensor.size}, {});
@@ -56,6 +50,7 @@ bool Mover::release(Tracked& tensor) {
     keep(tensor);
     return false;
   }
+  costs_.wait_until(tensor.sent_at);
   tensor.ready = std::move(tensor.sent);
   tensor.streams.assign(1, tensor.owner);
   leaving_ -= tensor.size;
@@ -173,6 +168,30 @@ void Mover::discard(Tracked& tensor) {
   });
   const Range host{tensor.host_copy, tensor.size};
   is_sure&& has_recorded ? pool_.host_heap().put(host, std::move(users)) : unsure_.push_back(host);
+}
+
+void Mover::note_replay(Tracked& tensor, Stream stream) {
+  add_once(tensor.replayed_on, stream);
+  if (stream != tensor.owner) pool_.record_stream(tensor.address, driver_, stream);
+}
+
+void Mover::follow_replays(Tracked& tensor, std::optional<Stream> stream) {
+  for (const Stream each : tensor.replayed_on) {
+    if (each == stream || !can_order(each)) continue;
+    const std::shared_ptr<Event> done = end_of(each);
+    stream&& can_order(*stream) ? wait(*stream, *done) : done->host_wait();
+  }
+  tensor.replayed_on.clear();
+}
+
+OwnedBlock Mover::in_main_pool(OwnedBlock block, Bytes size, Stream stream) {
+  const auto start = from_pointer<Address>(block.get());
+  if (pool_.followed_blocks().is_ordinary(start)) return block;
+  const std::optional<Address> other = pool_.try_allocate(size, stream, true);
+  if (!other) throw std::runtime_error("torch_pool has no room to recompute a tensor");
+  OwnedBlock copy(to_pointer(*other), [this](void* it) { pool_.free(from_pointer<Address>(it)); });
+  driver_.copy(stream, *other, {start, size});
+  return copy;
 }
 
 void Mover::note_freed_on_host(Address address) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "offload/costs.h"
 #include "offload/inventory.h"
 #include "offload/meter.h"
 
@@ -11,8 +12,8 @@ namespace torch_pool {
 /// A method that throws `DriverError` leaves every tensor readable at its address.
 class Mover {
  public:
-  Mover(Pool& pool, Inventory& inventory, Meter& meter)
-      : pool_(pool), driver_(pool.driver()), inventory_(inventory), meter_(meter) {}
+  Mover(Pool& pool, Inventory& inventory, Costs& costs, Meter& meter)
+      : pool_(pool), driver_(pool.driver()), inventory_(inventory), costs_(costs), meter_(meter) {}
   Mover(const Mover&) = delete;
   Mover& operator=(const Mover&) = delete;
   ~Mover();
@@ -51,6 +52,16 @@ class Mover {
   /// Lets go of all that it has here.
   void discard(Tracked& tensor);
 
+  // For replays
+
+  [[nodiscard]] std::shared_ptr<Event> end_of(Stream stream);
+  /// A replay reads it on `stream`, which the program knows nothing of.
+  void note_replay(Tracked& tensor, Stream stream);
+  /// Later work on `stream` may write to it. With no stream, any later work may.
+  void follow_replays(Tracked& tensor, std::optional<Stream> stream);
+  /// The replaying thread may be in a region, or in a `MemPool`. Then this returns a copy.
+  [[nodiscard]] OwnedBlock in_main_pool(OwnedBlock block, Bytes size, Stream stream);
+
   /// A holder has freed memory that `release` gave it. Safe from any thread.
   void note_freed_on_host(Address address);
   [[nodiscard]] std::vector<Address> take_freed_on_host();
@@ -64,7 +75,6 @@ class Mover {
 
  private:
   [[nodiscard]] Stream lane(std::optional<Stream>& stream);
-  [[nodiscard]] std::shared_ptr<Event> end_of(Stream stream);
   /// Makes `lane` wait for all queued work on the tensor, and on `streams`. False if it cannot.
   [[nodiscard]] bool follow(Stream lane, const Tracked& tensor, std::vector<Stream> streams);
   void wait(Stream stream, const Event& event);
@@ -75,6 +85,7 @@ class Mover {
   Pool& pool_;
   Driver& driver_;
   Inventory& inventory_;
+  Costs& costs_;
   Meter& meter_;
   std::optional<Stream> out_;
   std::optional<Stream> in_;

@@ -1,5 +1,6 @@
 #include "offload/offloader.h"
 
+#include "base/on_exit.h"
 #include "base/process.h"
 #include "uses/turnstile.h"
 
@@ -36,13 +37,20 @@ bool Offloader::is_running() { return holds_offloader; }
 // NOLINTNEXTLINE(bugprone-exception-escape): only for a fault in the pool.
 Offloader::~Offloader() { forget_all(); }
 
-void Offloader::begin(Call& call) {
-  if (call.operands.empty() && call.anchor == 0) return;
+template <typename Work>
+void Offloader::if_awake(const Work& work) {
   const Lock lock(*this);
   if (!lock || !is_awake_) return;
   catch_up();
-  end_launches();
-  operators_.begin(call, *gate_);
+  work();
+}
+
+void Offloader::begin(Call& call) {
+  if (call.operands.empty() && call.anchor == 0) return;
+  if_awake([&] {
+    end_launches();
+    operators_.begin(call, *gate_);
+  });
 }
 
 void Offloader::end(Call& call, std::span<Operand> results) {
@@ -54,7 +62,10 @@ void Offloader::end(Call& call, std::span<Operand> results) {
     operators_.end(call, results, *gate_);
     if (!is_awake_ || call.kind == Call::Kind::delegates || pool_.captures().any()) return;
     const bool warns = forecast_.take_step_end() && close_step({call.stream});
-    if (is_awake_) scheduler_.look_ahead(call.stream);
+    if (is_awake_) {
+      choose_whether_to_recompute();
+      scheduler_.look_ahead(call.stream);
+    }
     if (!warns) return;
   }
   if (const std::string text = take_warning(); !text.empty()) runtime_.warn(text);
@@ -98,29 +109,55 @@ void Offloader::end_launches() {
 }
 
 void Offloader::expose(Address start) {
-  const Lock lock(*this);
-  if (!lock || !is_awake_) return;
-  catch_up();
-  if (const Inventory::Entry tensor = inventory_.around(start)) operators_.expose(*tensor);
+  if_awake([&] {
+    if (const Inventory::Entry tensor = inventory_.around(start)) operators_.expose(*tensor);
+  });
+}
+
+void Offloader::remake(Address start) {
+  if_awake([&] {
+    if (const Inventory::Entry tensor = inventory_.around(start)) operators_.remake(*tensor);
+  });
+}
+
+void Offloader::before_capture() {
+  if_awake([&] {
+    operators_.forget_dead();
+    const bool recomputed = scheduler_.recomputes();
+    scheduler_.set_recomputes(false);
+    const OnExit go_on([&] { scheduler_.set_recomputes(recomputed); });
+    for (const auto& [serial, tensor] : std::map(dropper_.dropped())) {
+      if (tensor->owner != Stream{}) operators_.remake(*tensor);
+    }
+  });
 }
 
 void Offloader::before_request(const Request& request) {
-  const Lock lock(*this);
-  if (!lock || !is_awake_) return;
-  catch_up();
-  end_launches();
-  if (pool_.captures().any() || request.size > pool_.room().read().usable) return;
-  scheduler_.make_room(block_size(request.size));
+  const auto make_way = [&] {
+    if (pool_.captures().any() || request.size > pool_.room().read().usable) return;
+    scheduler_.make_room(block_size(request.size));
+  };
+  if (is_replaying()) return make_way();
+  if_awake([&] {
+    end_launches();
+    make_way();
+  });
 }
 
 void Offloader::after_request(const Request& /*request*/, Range block) {
-  const Lock lock(*this);
-  if (!lock || !is_awake_) return;
-  catch_up();
-  operators_.note_allocation(block);
+  if_awake([&] { operators_.note_allocation(block); });
+}
+
+void Offloader::keep_tape() {
+  if (is_awake_) return;
+  if (const Lock lock(*this); lock && !is_awake_ && gate_ != nullptr) wake();
 }
 
 void Offloader::catch_up() {
+  // A graph that is thrown away takes its last dropped tensor with it.
+  const auto& dropped = dropper_.dropped();
+  if (!dropped.empty() && !dropped.rbegin()->second->holder->has_storage())
+    operators_.forget_dead();
   for (const Inventory::Entry& tensor : inventory_.take_freed()) operators_.note_free(*tensor);
   for (const Address address : mover_.take_freed_on_host()) {
     if (const Inventory::Entry tensor = inventory_.around(address)) operators_.note_free(*tensor);
@@ -128,19 +165,29 @@ void Offloader::catch_up() {
   const std::uint64_t captures = pool_.captures().count();
   if (std::exchange(captures_, captures) == captures) return;
   // A graph keeps the address of whatever its kernels use.
-  for (const auto& [address, tensor] : inventory_.all()) {
+  for (const auto& [address, tensor] : std::map(inventory_.all())) {
+    // The mark of a guarded one gives notice by itself.
+    if (tensor->chain || !tensor->dependents.empty()) continue;
     tensor->is_in_graph = true;
     operators_.note_exposed(*tensor);
   }
 }
 
 bool Offloader::shed(Bytes size, ShedFor reason, const Caller& caller) {
+  if (is_replaying()) return shed_now(size, reason, caller);
   const Lock lock(*this);
   if (!lock || gate_ == nullptr) return false;
   has_overflowed_ = true;
   fitting_ = 0;
   if (!is_awake_) wake();
+  means_ = pool_.means();
+  choose_whether_to_recompute();
+  operators_.forget_dead();
   catch_up();
+  return shed_now(size, reason, caller);
+}
+
+bool Offloader::shed_now(Bytes size, ShedFor reason, const Caller& caller) {
   if (size == 0) return false;
   bool has_shed = false;
   pool_.driver().attempt([&] {
@@ -160,10 +207,20 @@ bool Offloader::shed(Bytes size, ShedFor reason, const Caller& caller) {
 /// From the cheapest to the dearest.
 bool Offloader::make_room(Bytes size, const Caller& caller) {
   return scheduler_.free_up(size) > 0 || plan_.demote_for_request(size, caller) > 0 ||
-         scheduler_.drop_staged() || scheduler_.free_up(size, 0) > 0 || mover_.shrink_host_heap();
+         scheduler_.drop_staged() || scheduler_.free_up(size, 0) > 0 || mover_.shrink_host_heap() ||
+         tape_.clear();
+}
+
+void Offloader::choose_whether_to_recompute() {
+  const auto will_overflow = [&] {
+    return forecast_.peak(forecast_.step_length()) > pool_.room().read().usable;
+  };
+  scheduler_.set_recomputes(means_.recompute && (fitting_ == 0 || !means_.host || will_overflow()));
 }
 
 void Offloader::wake() {
+  means_ = pool_.means();
+  choose_whether_to_recompute();
   pool_.report_requests(true);
   pool_.room().measure();
   captures_ = pool_.captures().count();
@@ -188,22 +245,37 @@ void Offloader::wake() {
 bool Offloader::close_step(const Caller& caller) {
   bool fits = false;
   const OffloadReport ended = meter_.close_step();
+  has_overflowed_ = has_overflowed_ || ended.dropped > 0;
   scheduler_.close_step();
+  dropper_.close_step();
+  costs_.close_step();
+  operators_.forget_dead();
+  tape_.shorten();
   last_step_ = Instant::clock::now();
   pool_.driver().attempt([&] {
     fits = plan_.close_step(ended, caller);
     fitting_ = fits ? fitting_ + 1 : 0;
-    if (fitting_ < steps_to_sleep_) return;
-    steps_to_sleep_ *= 4;
-    sleep(caller);
+    if (!fits && std::exchange(has_released_, false)) steps_to_release_ *= 4;
+    if (fitting_ < steps_to_release_ || means_.need_tape()) return;
+    if (!std::exchange(has_released_, true)) release_host_memory(caller);
+    if (fitting_ >= kOffload.releases_to_sleep * steps_to_release_) sleep(caller);
   });
-  return ++steps_ >= kOffload.steps_to_settle && forecast_.is_settled() && !has_warned_;
+  return ++steps_ >= kOffload.steps_to_settle && forecast_.is_settled() && has_overflowed_ &&
+         !has_warned_;
+}
+
+void Offloader::release_host_memory(const Caller& caller) {
+  bring_all_back();
+  mover_.shrink_host_heap();
+  pool_.demotion().release_spare_host_pages(caller);
 }
 
 void Offloader::sleep(const Caller& caller) {
   bring_all_back();
-  if (inventory_.away_bytes() > 0) return;  // Only the gate can bring those back.
+  // Only the gate can bring those back.
+  if (inventory_.away_bytes() + inventory_.dropped_bytes() > 0) return;
   is_awake_ = false;
+  scheduler_.set_recomputes(false);
   gate_.load()->lower();
   pool_.report_requests(false);
   forget_all();
@@ -224,28 +296,33 @@ void Offloader::forget_all() {
 
 Bytes Offloader::bring_all_back() {
   const Bytes before = inventory_.away_bytes();
-  for (const auto& [address, tensor] : std::map(inventory_.all())) {
-    operators_.bring_back(*tensor, false);
-  }
+  operators_.forget_dead();
+  for (const auto& [address, tensor] : std::map(inventory_.all())) operators_.bring_back(*tensor);
   return surplus(before, inventory_.away_bytes());
 }
 
 void Offloader::follow_settings(const Caller& caller) {
   const Lock lock(*this);
   if (!lock) return;
-  const bool is_on = pool_.settings().offload.has_value();
-  if (!is_on) {
-    has_overflowed_ = has_warned_ = false;
-    steps_to_sleep_ = kOffload.steps_to_sleep;
+  const bool had_host = std::exchange(means_, pool_.means()).host;
+  if (!means_.any()) {
+    has_overflowed_ = has_warned_ = has_released_ = false;
+    steps_to_release_ = kOffload.steps_to_release;
   }
-  if (!is_awake_ || pool_.is_capturing()) return;
+  if (pool_.is_capturing()) return;
+  if (!is_awake_) {
+    // A device that is not in use yet wakes at its first miss.
+    if (means_.need_tape() && gate_ != nullptr && pool_.stats().held_bytes.all.current > 0) wake();
+    return;
+  }
   catch_up();
   end_launches();
+  choose_whether_to_recompute();
   pool_.room().measure();
-  if (is_on) return;
+  if (means_.host || (means_.recompute && !had_host)) return;
   scheduler_.drop_staged();
   plan_.swap_pages([&] { return pool_.demotion().promote_all(caller); });
-  sleep(caller);
+  means_.recompute ? release_host_memory(caller) : sleep(caller);
   if (is_awake_) return;
   forecast_ = {};
   plan_.forget_relapses();
@@ -268,6 +345,7 @@ bool Offloader::keeps_host_memory() {
   if (!is_awake_) return false;
   const Lock lock(*this);
   if (!lock || !is_awake_) return false;
+  operators_.forget_dead();
   catch_up();
   if (Instant::clock::now() < last_step_ + kOffload.keeping_host_memory) return true;
   pool_.driver().attempt([&] { mover_.shrink_host_heap(); });
@@ -278,6 +356,7 @@ OffloadReport Offloader::report() {
   if (!is_awake_) return {};
   const Lock lock(*this);
   if (!lock || !is_awake_) return {};
+  operators_.forget_dead();
   catch_up();
   OffloadReport report = meter_.report();
   for (const auto& [address, tensor] : inventory_.all()) {
@@ -292,7 +371,8 @@ OffloadReport Offloader::report() {
 std::string Offloader::take_warning() {
   const OffloadReport figures = report();
   const Lock lock(*this);
-  if (!lock || !has_overflowed_ || std::exchange(has_warned_, true)) return "";
+  if (!lock || !(has_overflowed_ || figures.dropped > 0) || std::exchange(has_warned_, true))
+    return "";
   return figures.warning("GPU " + std::to_string(pool_.driver().traits().ordinal));
 }
 

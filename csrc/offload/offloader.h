@@ -23,6 +23,8 @@ class Offloader final : public Offloading {
   /// It must outlive this.
   void set_gate(Gate& gate) { gate_ = &gate; }
   [[nodiscard]] bool is_awake() const { return is_awake_; }
+  /// Whether `end` has a use for recipes.
+  [[nodiscard]] bool keeps_recipes() const { return scheduler_.recomputes(); }
   /// Whether the calling thread is in one of these methods. Those that it calls then do nothing.
   [[nodiscard]] static bool is_running();
 
@@ -39,6 +41,10 @@ class Offloader final : public Offloading {
   void note_launch(const Operand& operand, Stream stream);
   /// The program is about to get the address of the block that starts at `start`.
   void expose(Address start);
+  /// The program is about to get the tensor that starts at `start`, which may be dropped.
+  void remake(Address start);
+  /// Nothing can be made again on a stream that is capturing, as any but the default one may be.
+  void before_capture();
   /// A holder lets go of what `Holder::move_to` gave it, if that was not a block of the pool.
   void note_freed_on_host(Address address) { mover_.note_freed_on_host(address); }
 
@@ -48,10 +54,12 @@ class Offloader final : public Offloading {
   void before_request(const Request& request) override;
   void after_request(const Request& request, Range block) override;
   bool keeps_host_memory() override;
+  void keep_tape() override;
+  [[nodiscard]] bool is_replaying() const override { return operators_.is_replaying(); }
 
   // For the user
 
-  /// Once `offload` is off, what fits comes back.
+  /// Once `offload` and `recompute` are off, what fits comes back.
   void follow_settings(const Caller& caller);
   /// Brings back all that fits, and returns its bytes.
   Bytes unspill(const Caller& caller);
@@ -62,12 +70,19 @@ class Offloader final : public Offloading {
  private:
   class Lock;
 
+  /// Runs `work` under the lock once it has caught up, unless it is asleep.
+  template <typename Work>
+  void if_awake(const Work& work);
   void wake();
+  /// A job that has room again pays for no tape, until a batch is foretold not to fit.
+  void choose_whether_to_recompute();
+  void release_host_memory(const Caller& caller);
   void sleep(const Caller& caller);
   void forget_all();
   /// Hears of what has happened without the lock.
   void catch_up();
   void end_launches();
+  [[nodiscard]] bool shed_now(Bytes size, ShedFor reason, const Caller& caller);
   [[nodiscard]] bool make_room(Bytes size, const Caller& caller);
   Bytes bring_all_back();
   /// True if it is time to warn.
@@ -79,18 +94,24 @@ class Offloader final : public Offloading {
   std::atomic<bool> is_awake_{false};
 
   std::mutex mutex_;  ///< For the members below.
+  Means means_;
   Forecast forecast_;
   Inventory inventory_{pool_, forecast_};
   Meter meter_{pool_.driver()};
-  Mover mover_{pool_, inventory_, meter_};
-  Scheduler scheduler_{pool_, forecast_, inventory_, mover_};
-  DemotionPlan plan_{pool_, runtime_, forecast_, inventory_, scheduler_, meter_};
-  Operators operators_{pool_, forecast_, inventory_, mover_, scheduler_, plan_, meter_};
+  Tape tape_{forecast_, inventory_};
+  Costs costs_{pool_.driver()};
+  Mover mover_{pool_, inventory_, costs_, meter_};
+  Dropper dropper_{pool_, forecast_, inventory_, costs_, meter_};
+  Scheduler scheduler_{pool_, forecast_, inventory_, mover_, dropper_, costs_, means_};
+  DemotionPlan plan_{pool_, runtime_, forecast_, inventory_, scheduler_, meter_, means_};
+  Operators operators_{pool_,      forecast_, inventory_, mover_, dropper_,
+                       scheduler_, plan_,     tape_,      costs_, meter_};
   std::unordered_map<std::thread::id, std::vector<Call>> launches_;
   std::uint64_t captures_ = 0;
   std::size_t steps_ = 0;
   std::size_t fitting_ = 0;  ///< The latest steps in a row that needed no host memory.
-  std::size_t steps_to_sleep_ = kOffload.steps_to_sleep;
+  std::size_t steps_to_release_ = kOffload.steps_to_release;
+  bool has_released_ = false;  ///< Since the job last overflowed.
   Instant last_step_;
   bool has_overflowed_ = false;
   bool has_warned_ = false;

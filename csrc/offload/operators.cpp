@@ -2,14 +2,10 @@
 
 #include <bit>
 
+#include "base/on_exit.h"
+
 namespace torch_pool {
 namespace {
-
-/// A copy keeps the alignment of its source, by which libraries choose their kernels.
-Part aligned(Part part, Bytes whole) {
-  const Bytes start = round_down(part.offset, kAlignment);
-  return {start, std::min(round_up(part.offset + part.size, kAlignment), whole) - start};
-}
 
 bool is_anchor(const Tracked& tensor) {
   return tensor.is_lasting || tensor.uses >= kOffload.uses_of_an_anchor;
@@ -33,21 +29,50 @@ void Operators::begin(Call& call, Gate& gate) {
     if (anchor == 0 && is_anchor(*operand.tracked)) anchor = operand.tracked->name;
     has_any = true;
   }
+  for (const Operand& operand : call.operands) {
+    if (operand.tracked) remake(*operand.tracked);
+  }
   if (call.kind == Call::Kind::delegates || (!has_any && call.anchor == 0)) return;
   advance({call.action, anchor != 0 ? anchor : call.anchor});
   if (!has_any) return;
+  tape_.note_direction(call.is_backward);
 
-  const bool is_plain =
-      call.kind == Call::Kind::computes && !pool_.captures().any() && mover_.can_order(call.stream);
+  const bool is_plain = can_order(call);
   for (std::size_t at = 0; at < call.operands.size(); ++at) {
     if (!call.operands[at].tracked) continue;
     learn(call, at);
-    if (!is_plain) expose(*call.operands[at].tracked);
+    is_plain ? note_value(call.operands[at]) : expose(*call.operands[at].tracked);
   }
   for (Operand& operand : call.operands) {
-    if (operand.tracked) prepare(call, operand, is_plain);
+    if (operand.tracked && operand.is_written) before_write(*operand.tracked, call.stream);
+  }
+  for (Operand& operand : call.operands) {
+    if (operand.tracked) access_.prepare(call, operand, is_plain);
   }
   if (call.host_bytes > 0 && is_plain) call.began = meter_.start(call.stream);
+  if (scheduler_.recomputes() && is_plain) costs_.begin(call);
+}
+
+bool Operators::can_order(const Call& call) {
+  return call.kind == Call::Kind::computes && !pool_.captures().any() &&
+         mover_.can_order(call.stream);
+}
+
+void Operators::note_value(Operand& operand) {
+  Tracked& tensor = *operand.tracked;
+  if (Tape::has_made(tensor)) tensor.holder->note_view(operand.view);
+  if (scheduler_.recomputes()) operand.value = Tape::value_of(tensor);
+}
+
+void Operators::remake(Tracked& tensor) {
+  if (tensor.state == Tracked::State::dropped) replayer_.remake({&tensor});
+}
+
+void Operators::before_write(Tracked& tensor, std::optional<Stream> stream) {
+  if (!tensor.dependents.empty()) forget_dead();
+  if (!tensor.dependents.empty()) replayer_.remake(tensor.dependents);
+  mover_.follow_replays(tensor, stream);
+  Tape::end_value(tensor);
 }
 
 void Operators::find(Operand& operand, Gate& gate) {
@@ -76,12 +101,6 @@ void Operators::advance(Forecast::Event event) {
   plan_.sample(event.need);
 }
 
-bool Operators::wants_copy(const Call& call, const Operand& operand) {
-  const Bytes others = surplus(call.all_bytes, operand.part.size);
-  return !operand.is_in_list && (others * kOffload.size_per_other_operands >= operand.part.size ||
-                                 others >= kOffload.large_other_operands);
-}
-
 void Operators::learn(const Call& call, std::size_t index) {
   const Operand& operand = call.operands[index];
   Tracked& tensor = *operand.tracked;
@@ -90,13 +109,13 @@ void Operators::learn(const Call& call, std::size_t index) {
   tensor.is_trained = tensor.is_trained || operand.is_trained;
   if (tensor.last == now) return;  // The call has it twice.
 
-  const bool is_wanted = wants_copy(call, operand);
+  const bool is_wanted = Access::wants_copy(call, operand);
   const bool can_be_copied =
       call.kind == Call::Kind::computes && !operand.is_written && operand.may_be_copy;
   const Forecast::Tick gap = now - std::exchange(tensor.last, now);
   if (tensor.last_use != 0) {
     forecast_.learn(tensor.last_use,
-                    {gap, false, is_wanted && can_be_copied, aligned(operand.part, tensor.size)});
+                    {gap, false, is_wanted && can_be_copied, Access::part_of(operand)});
   }
   tensor.last_use = forecast_.key(index);
   const bool has_come_round = tensor.last_use == tensor.sampled_use;
@@ -113,90 +132,29 @@ void Operators::learn(const Call& call, std::size_t index) {
   if (is_wanted) inventory_.note_needed(tensor);
 }
 
-void Operators::prepare(Call& call, Operand& operand, bool may_copy) {
-  Tracked& tensor = *operand.tracked;
-  const bool is_wanted = may_copy && wants_copy(call, operand);
-  mover_.keep(tensor);
-  if (tensor.state == Tracked::State::away && !tensor.is_exposed && tensor.calls_in_place == 0 &&
-      (tensor.copy || (is_wanted && fetch_now(tensor, {0, tensor.size}, tensor.owner)))) {
-    mover_.arrive(tensor);
-  }
-  if (tensor.is_lasting && tensor.state == Tracked::State::in_block) {
-    inventory_.set_movable(tensor, false);
-  }
-  mover_.await(tensor, call.stream);
-
-  const Part part = aligned(operand.part, tensor.size);
-  if (tensor.demoted > 0 && is_wanted && operand.may_be_copy &&
-      tensor.last_write != forecast_.now()) {
-    scheduler_.note_staging(tensor, part.size);
-    const bool has_copy = tensor.copy && tensor.copy->part.contains(part);
-    if (has_copy || fetch_now(tensor, part, call.stream)) {
-      operand.copy = tensor.copy;
-      mover_.await(*operand.copy, call.stream);
-      operand.substitute = Address{raw(operand.copy->block) - operand.copy->part.offset};
-      if (tensor.is_exposed || tensor.calls_in_place > 0) tensor.copy.reset();
-      return;
-    }
-  }
-  tensor.copy.reset();
-  operand.is_in_place = true;
-  if (tensor.calls_in_place++ == 0 && tensor.holder) tensor.holder->unmark();
-  const Bytes on_host = tensor.state == Tracked::State::away ? tensor.size : tensor.demoted;
-  const double share = static_cast<double>(on_host) / static_cast<double>(tensor.size);
-  call.host_bytes += static_cast<Bytes>(share * static_cast<double>(operand.part.size));
-}
-
-bool Operators::fetch_now(Tracked& tensor, Part part, Stream stream) {
-  const bool is_away = tensor.state == Tracked::State::away;
-  tensor.copy.reset();
-  if (part.size > pool_.room().read().usable / 2) return false;
-  const auto missing = [&] {
-    const Room::Reading room = pool_.room().read();
-    return surplus(room.on_device + part.size, room.usable);
-  };
-  bool is_fetched = false;
-  pool_.driver().attempt([&] {
-    if (!is_away && scheduler_.make_staging_room(part.size)) {
-      is_fetched = mover_.fetch(tensor, part, stream);
-      return;
-    }
-    if (is_away) scheduler_.make_room(part.size);
-    if (scheduler_.free_up(missing()); missing() > 0) scheduler_.drop_staged();
-    if (missing() > 0) plan_.demote_for_request(missing(), {stream});
-    if (missing() > 0) return;
-    is_fetched = mover_.fetch(tensor, part, stream);
-    if (is_fetched) return;
-    scheduler_.free_up(pool_.room().note_shortage(part.size));
-    is_fetched = mover_.fetch(tensor, part, stream);
-  });
-  return is_fetched;
-}
-
 void Operators::end(Call& call, std::span<Operand> results, Gate& gate) {
-  for (Operand& operand : call.operands) {
-    if (!operand.tracked) continue;
-    Tracked& tensor = *operand.tracked;
-    --tensor.calls;
-    if (operand.is_in_place && --tensor.calls_in_place == 0 && tensor.holder) tensor.holder->mark();
-    const bool is_used_soon =
-        tensor.next && tensor.next->wants_copy && tensor.next->gap < OffloadTuning::kShortGap;
-    if (std::exchange(operand.copy, nullptr) && !is_used_soon) tensor.copy.reset();
-    scheduler_.list(tensor);
+  Bytes made = 0;
+  for (Operand& result : results) made += adopt(call, result, gate) ? result.part.size : 0;
+  if (call.kind == Call::Kind::computes) {
+    costs_.end(call, made);
+    for (const Operand& operand : call.operands) {
+      if (!operand.tracked || !operand.is_written) continue;
+      Tape::end_value(*operand.tracked);
+      if (results.size() == 1 && made == 0) results.front().tracked = operand.tracked;
+    }
+    if (call.recipe && can_order(call)) tape_.record(call, results);
   }
-  for (Operand& result : results) adopt(call, result, gate);
-  call.operands.clear();
-  meter_.stop(std::move(call.began), call.stream, Meter::Cost::in_place);
-  if (call.host_bytes > 0) meter_.count_in_place(call.name, call.host_bytes);
+  access_.finish(call);
 }
 
 /// If the call has made it, nobody else can have seen its address.
-void Operators::adopt(Call& call, Operand& result, Gate& gate) {
+bool Operators::adopt(Call& call, Operand& result, Gate& gate) {
   const Inventory::Entry made = inventory_.around(result.start);
-  if (!made || made->serial < call.first_serial || made->maker != std::this_thread::get_id())
-    return;
+  if (!made || made->serial < call.first_serial || made->maker != std::this_thread::get_id()) {
+    return false;
+  }
   find(result, gate);
-  if (made->is_exposed) return;
+  if (made->is_exposed) return true;
   scheduler_.unlist(*made);
   if (call.kind == Call::Kind::computes && made->uses == 0) {
     made->uses = 1;
@@ -207,13 +165,18 @@ void Operators::adopt(Call& call, Operand& result, Gate& gate) {
     inventory_.set_movable(*made, true);
     if (!result.is_in_list) inventory_.note_needed(*made);
   }
-  if (!mover_.can_order(call.stream)) return note_exposed(*made);
-  mover_.await(*made, call.stream);
-  scheduler_.list(*made);
+  if (mover_.can_order(call.stream)) {
+    mover_.await(*made, call.stream);
+    scheduler_.list(*made);
+  } else {
+    note_exposed(*made);
+  }
+  return true;
 }
 
 void Operators::note_allocation(Range block) {
   advance({.taken = block.size});
+  costs_.restart();
   Tracked* tensor = inventory_.add(block.start);
   if (tensor == nullptr) return;
   tensor->maker = std::this_thread::get_id();
@@ -227,35 +190,40 @@ void Operators::note_free(Tracked& tensor) {
   plan_.note_free(tensor);
   scheduler_.unlist(tensor);
   mover_.discard(tensor);
+  // A source goes first only if the offloader goes too.
+  while (!tensor.dependents.empty()) dropper_.let_go(*tensor.dependents.back());
+  scheduler_.note_dependents(dropper_.let_go(tensor));
+  Tape::end_value(tensor);
   tensor.holder.reset();
   inventory_.remove(tensor);
 }
 
+void Operators::forget_dead() {
+  std::uint64_t before = Inventory::next_serial();
+  while (Tracked* tensor = dropper_.last_dead(before)) note_free(*inventory_.entry(*tensor));
+}
+
 void Operators::expose(Tracked& tensor) {
   if (tensor.is_exposed) return;
-  bring_back(tensor, true);
+  access_.bring_back(tensor, true);
   note_exposed(tensor);
 }
 
-void Operators::bring_back(Tracked& tensor, bool may_spill) {
-  if (tensor.state != Tracked::State::away || tensor.is_exposed || tensor.calls_in_place > 0 ||
-      pool_.captures().any()) {
-    return;
-  }
-  scheduler_.unlist(tensor);
-  ++tensor.calls;
-  pool_.driver().attempt([&] {
-    if (may_spill && !tensor.copy) scheduler_.make_room(tensor.size);
-    if (tensor.copy || mover_.fetch(tensor, {0, tensor.size}, tensor.owner, may_spill)) {
-      mover_.arrive(tensor);
-    }
-  });
-  --tensor.calls;
-  scheduler_.list(tensor);
+void Operators::bring_back(Tracked& tensor) {
+  access_.bring_back(tensor, false);
+  if (tensor.state != Tracked::State::dropped) return;
+  const Room::Reading room = pool_.room().read();
+  if (room.on_device + inventory_.dropped_bytes() + dropper_.burst() <= room.usable) remake(tensor);
 }
 
 void Operators::note_exposed(Tracked& tensor) {
   scheduler_.unlist(tensor);
+  {
+    ++tensor.calls;  // So nothing that is dropped meanwhile has it for a source.
+    const OnExit done([&] { --tensor.calls; });
+    remake(tensor);
+    before_write(tensor, std::nullopt);
+  }
   mover_.keep(tensor);
   tensor.copy.reset();
   tensor.holder.reset();

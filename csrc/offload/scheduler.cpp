@@ -1,5 +1,7 @@
 #include "offload/scheduler.h"
 
+#include <numeric>
+
 namespace torch_pool {
 namespace {
 
@@ -9,8 +11,9 @@ std::int64_t with_sign(Bytes size) { return static_cast<std::int64_t>(size); }
 
 void Scheduler::list(Tracked& tensor) {
   unlist(tensor);
-  if (tensor.is_gone || tensor.is_exposed || tensor.calls > 0 || !tensor.holder) return;
-  const bool is_used_again = tensor.next && !tensor.next->is_free;
+  if (tensor.is_gone || tensor.is_exposed || tensor.calls > 0 || !tensor.holder || tensor.chain)
+    return;
+  const bool is_used_again = tensor.is_used_again();
   Queue* queue = nullptr;
   if (tensor.state == Tracked::State::leaving) {
     queue = &leaving_;
@@ -19,9 +22,10 @@ void Scheduler::list(Tracked& tensor) {
   } else if (tensor.state == Tracked::State::away) {
     queue = is_used_again ? &away_ : nullptr;
   } else if (tensor.demoted > 0) {
-    queue = is_used_again && tensor.next->wants_copy ? &demoted_ : nullptr;
+    queue = is_used_again && tensor.next && tensor.next->wants_copy ? &demoted_ : nullptr;
   } else if (tensor.is_movable && tensor.uses > 0) {
     queue = tensor.next ? &resident_ : &unknown_;
+    if (recomputes()) dropper_.list(tensor);
   }
   if (queue == nullptr) return;
   // Those that are leaving go in the order of their copies, so that none waits for a later one.
@@ -32,6 +36,22 @@ void Scheduler::list(Tracked& tensor) {
 void Scheduler::unlist(Tracked& tensor) {
   if (const auto found = listed_.extract(&tensor))
     found.mapped().first->erase(found.mapped().second);
+  dropper_.unlist(tensor);
+}
+
+void Scheduler::note_dependents(std::vector<Tracked*> sources) {
+  for (std::size_t next = 0; next < sources.size(); ++next) {
+    Tracked& source = *sources[next];
+    std::optional<Forecast::Tick> wanted;
+    for (const Tracked* each : source.dependents) {
+      if (each->is_used_again()) wanted = std::min(wanted.value_or(each->due()), each->due());
+    }
+    const bool has_changed = std::exchange(source.wanted, wanted) != wanted;
+    if (has_changed && source.chain) {
+      sources.insert(sources.end(), source.chain->sources.begin(), source.chain->sources.end());
+    }
+    if (source.state != Tracked::State::leaving || !listed_.contains(&source)) list(source);
+  }
 }
 
 void Scheduler::note_staging(const Tracked& tensor, Bytes size) {
@@ -47,20 +67,15 @@ Bytes Scheduler::reserve(Bytes usable) const {
 
 Bytes Scheduler::need() const {
   const Room::Reading room = pool_.room().read();
-  return surplus(room.on_device + room.on_host + inventory_.away_bytes(),
-                 mover_.staged_bytes() + mover_.returning_bytes());
+  return surplus(
+      room.on_device + room.on_host + inventory_.away_bytes() + inventory_.dropped_bytes(),
+      mover_.staged_bytes() + mover_.returning_bytes());
 }
 
 std::int64_t Scheduler::spare() const {
   const Room::Reading room = pool_.room().read();
   const Bytes unused_reserve = surplus(reserve(room.usable), mover_.staged_bytes());
   return with_sign(room.usable) - with_sign(room.on_device + unused_reserve);
-}
-
-/// With no forecast, or one that has not come true, it is as far ahead as the last use is behind.
-Forecast::Tick Scheduler::distance(const Tracked& tensor) const {
-  const Forecast::Tick now = forecast_.now();
-  return tensor.due() > now ? tensor.due() - now : now - tensor.due();
 }
 
 void Scheduler::look_ahead(Stream stream) {
@@ -72,14 +87,23 @@ void Scheduler::look_ahead(Stream stream) {
 }
 
 void Scheduler::send_ahead() {
-  const std::int64_t room = resident_.empty() ? 0 : spare();
+  if (resident_.empty() || !means_.host) return;
+  const std::int64_t room = spare();
   for (int sent = 0; sent < kOffload.sends_per_event && !resident_.empty(); ++sent) {
-    Tracked& tensor = *resident_.rbegin()->second;
-    const Forecast::Tick ahead = surplus(tensor.due(), forecast_.now());
-    if (ahead < OffloadTuning::kShortGap ||
-        with_sign(rise(ahead)) <= room + with_sign(mover_.leaving_bytes()) || !send(tensor)) {
-      return;
+    Tracked* tensor = resident_.rbegin()->second;
+    const auto is_worth_sending = [&] {
+      const Forecast::Tick ahead = surplus(tensor->due(), forecast_.now());
+      return ahead >= OffloadTuning::kShortGap &&
+             with_sign(rise(ahead)) > room + with_sign(mover_.leaving_bytes());
+    };
+    if (!is_worth_sending()) return;
+    if (recomputes() && dropper_.is_of_use()) {
+      // What is needed much sooner than the furthest would not be back in time.
+      const Forecast::Tick soonest = std::midpoint(forecast_.now(), tensor->due());
+      tensor = costs_.is_bus_busy() ? nullptr : dropper_.dearest(soonest);
+      if (tensor == nullptr || !is_worth_sending()) return;
     }
+    if (!send(*tensor)) return;
   }
 }
 
@@ -99,8 +123,8 @@ Tracked* Scheduler::soonest(Queue& queue) {
 
 void Scheduler::fetch_ahead() {
   while (Tracked* tensor = soonest(away_)) {
-    if (with_sign(play() + tensor->size + rise(surplus(tensor->due(), forecast_.now()))) > spare())
-      return;
+    const Bytes rising = rise(surplus(tensor->due(), forecast_.now())) + dropper_.burst();
+    if (with_sign(play() + tensor->size + rising) > spare()) return;
     unlist(*tensor);
     if (!mover_.fetch(*tensor, {0, tensor->size}, tensor->owner)) return;
     list(*tensor);
@@ -137,38 +161,75 @@ void Scheduler::make_room(Bytes size) {
   const std::int64_t missing = with_sign(size) - spare();
   if (missing <= 0) return;
   free_up(static_cast<Bytes>(missing));
-  while (!leaving_.empty() && spare() < with_sign(size + play())) {
-    std::ignore = release(*leaving_.begin()->second);
+  while (spare() < with_sign(size + play())) {
+    const bool can_release = !leaving_.empty() && !(is_bus_behind() && dropper_.is_of_use());
+    if (can_release) {
+      std::ignore = release(*leaving_.begin()->second);
+    } else if (drop_cheap(OffloadTuning::kShortGap) == 0) {
+      return;
+    }
   }
+}
+
+bool Scheduler::is_bus_behind() const {
+  return leaving_.empty() || leaving_.begin()->second->sent_at > costs_.now();
 }
 
 Bytes Scheduler::free_up(Bytes size, Forecast::Tick gap) {
   Bytes freed = 0;
   while (freed < size) {
+    if (const Bytes dropped = is_bus_behind() ? drop_cheap(gap) : 0; dropped > 0) {
+      freed += dropped;
+      continue;
+    }
     if (!leaving_.empty()) {
       freed += release(*leaving_.begin()->second);
       continue;
     }
-    // The furthest is at one end of one of these.
-    Tracked* furthest = nullptr;
-    for (const Queue* queue : {&returning_, &resident_, &unknown_}) {
-      if (queue->empty()) continue;
-      for (Tracked* each : {queue->begin()->second, queue->rbegin()->second}) {
-        if (furthest == nullptr || distance(*each) > distance(*furthest)) furthest = each;
-      }
-    }
-    if (furthest == nullptr || distance(*furthest) < gap) break;
-    if (furthest->copy) {
-      freed += drop_copy(*furthest);
-    } else if (!send(*furthest) && listed_.contains(furthest)) {
-      break;
+    Tracked* const tensor = furthest();
+    const bool is_far = tensor != nullptr && distance(*tensor) >= gap;
+    if (is_far && tensor->copy) {
+      freed += drop_copy(*tensor);
+    } else if (!is_far || (!send(*tensor) && listed_.contains(tensor))) {
+      const Bytes dropped = drop_any(gap);
+      if (dropped == 0) break;
+      freed += dropped;
     }
   }
   return freed;
 }
 
+Tracked* Scheduler::furthest() const {
+  Tracked* found = nullptr;
+  for (const Queue* queue : {&returning_, &resident_, &unknown_}) {
+    if (queue->empty()) continue;
+    for (Tracked* each : {queue->begin()->second, queue->rbegin()->second}) {
+      if (found == nullptr || distance(*each) > distance(*found)) found = each;
+    }
+  }
+  return found;
+}
+
+Bytes Scheduler::drop_any(Forecast::Tick gap) {
+  constexpr double kAnyPrice = std::numeric_limits<double>::infinity();
+  if (const Bytes dropped = drop(kAnyPrice, gap); dropped > 0 || gap > 0) return dropped;
+  for (const Queue* queue : {&resident_, &unknown_}) {
+    for (const auto& [order, tensor] : *queue) dropper_.rank(*tensor);
+  }
+  return drop(kAnyPrice, gap);
+}
+
+Bytes Scheduler::drop(double highest_price, Forecast::Tick gap) {
+  Tracked* const tensor = recomputes() ? dropper_.drop_cheapest(highest_price, gap) : nullptr;
+  if (tensor == nullptr) return 0;
+  unlist(*tensor);
+  note_dependents(tensor->chain->sources);
+  return tensor->size;
+}
+
 /// If the host has no room, it stays listed.
 bool Scheduler::send(Tracked& tensor) {
+  if (!means_.host) return false;
   if (!tensor.holder->is_marked()) {
     inventory_.set_movable(tensor, false);
     unlist(tensor);

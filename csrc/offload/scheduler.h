@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "offload/dropper.h"
 #include "offload/mover.h"
 
 namespace torch_pool {
@@ -11,10 +12,24 @@ namespace torch_pool {
 /// What is needed furthest ahead leaves first, and what is needed soonest is fetched as early as
 /// room allows. A copy out starts as soon as the forecast says that it will be needed, but the
 /// block is freed only when a request needs it. So a wrong forecast costs time and nothing else.
+///
+/// If tensors can be made again, the bus takes the dearest for as long as it keeps up with the
+/// kernels. A request that needs more room than that has the cheapest dropped.
 class Scheduler {
  public:
-  Scheduler(Pool& pool, const Forecast& forecast, Inventory& inventory, Mover& mover)
-      : pool_(pool), forecast_(forecast), inventory_(inventory), mover_(mover) {}
+  Scheduler(Pool& pool, const Forecast& forecast, Inventory& inventory, Mover& mover,
+            Dropper& dropper, const Costs& costs, const Means& means)
+      : pool_(pool),
+        forecast_(forecast),
+        inventory_(inventory),
+        mover_(mover),
+        dropper_(dropper),
+        costs_(costs),
+        means_(means) {}
+
+  /// Whether operators go on the tape. Safe from any thread.
+  [[nodiscard]] bool recomputes() const { return recomputes_.load(std::memory_order_relaxed); }
+  void set_recomputes(bool recomputes) { recomputes_ = recomputes; }
 
   /// Call as the gate goes up.
   void start() {
@@ -25,6 +40,8 @@ class Scheduler {
   /// Call `unlist` before a tensor's state or forecast changes, and `list` after.
   void list(Tracked& tensor);
   void unlist(Tracked& tensor);
+  /// These have gained or lost dependents, and so may be needed at another time.
+  void note_dependents(std::vector<Tracked*> sources);
 
   /// Starts the copies that the coming events need. `stream` is the caller's.
   void look_ahead(Stream stream);
@@ -63,7 +80,12 @@ class Scheduler {
     return std::max(largest_[0].*kind, largest_[1].*kind);
   }
   [[nodiscard]] Bytes play() const { return pool_.room().read().usable / kOffload.room_per_play; }
-  [[nodiscard]] Forecast::Tick distance(const Tracked& tensor) const;
+  [[nodiscard]] Forecast::Tick distance(const Tracked& tensor) const {
+    return tensor.distance(forecast_.now());
+  }
+  /// Whether releasing the next tensor would have the kernels wait for the bus.
+  [[nodiscard]] bool is_bus_behind() const;
+  [[nodiscard]] Tracked* furthest() const;
   [[nodiscard]] Tracked* soonest(Queue& queue);
   void send_ahead();
   void fetch_ahead();
@@ -73,11 +95,19 @@ class Scheduler {
   [[nodiscard]] bool send(Tracked& tensor);
   [[nodiscard]] Bytes release(Tracked& tensor);
   Bytes drop_copy(Tracked& tensor);
+  // These return the bytes of the one tensor that they have dropped, if any.
+  Bytes drop_cheap(Forecast::Tick gap) { return drop(1, gap); }
+  Bytes drop_any(Forecast::Tick gap);
+  Bytes drop(double highest_price, Forecast::Tick gap);
 
   Pool& pool_;
   const Forecast& forecast_;
   Inventory& inventory_;
   Mover& mover_;
+  Dropper& dropper_;
+  const Costs& costs_;
+  const Means& means_;
+  std::atomic<bool> recomputes_{false};
   // Each tensor that no call is using is in at most one of these, by the time of its next use.
   Queue resident_, unknown_;  ///< Movable, with a forecast and without.
   Queue leaving_;

@@ -46,14 +46,29 @@ struct OffloadTuning {
   /// makes the plan cover four times as many steps, up to the most.
   std::size_t relapse = 32, most_steps = 256;
 
-  /// The gate goes down once the job has fitted for so many steps, and each later time for four
+  /// The host memory goes once the job has fitted for so many steps, and each later time for four
   /// times as many.
-  std::size_t steps_to_sleep = 32;
+  std::size_t steps_to_release = 32;
+  /// The gate stays up eight times as long, so that it sees a rare long batch from its start.
+  std::size_t releases_to_sleep = 8;
   /// The warning waits for a step that was planned, whose cost is that of the later ones.
   std::size_t steps_to_settle = 5;
   /// A job that empties the cache in every step must not make its host pages anew.
   std::chrono::seconds keeping_host_memory{60};
 };
 inline constexpr OffloadTuning kOffload;
+
+struct RecomputeTuning {
+  /// So many events after a tensor's last use, the temporaries that it was made from are gone, and
+  /// its price is known.
+  Forecast::Tick rest = 24;
+  /// Entries. It covers any activation function, and keeps a walk of the tape short.
+  std::size_t longest_chain = 24;
+  /// A loop that feeds each result back must not grow the tape for ever.
+  std::size_t deepest_tape = 512;
+  /// What has to be made again at once takes at most an eighth of the room.
+  Bytes room_per_burst = 8;
+};
+inline constexpr RecomputeTuning kRecompute;
 
 }  // namespace torch_pool

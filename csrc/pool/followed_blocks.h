@@ -30,11 +30,15 @@ class FollowedBlocks {
   std::optional<Facts> follow(Address start, std::uint64_t ticket) {
     const ArenaLock lock = arena_.lock();
     Block* block = lock->live().find(start);
-    if (block == nullptr) return std::nullopt;
-    const Area& area = area_of(*block);
-    if (area.backing != Backing::paged || !area.space.is_eager()) return std::nullopt;
+    if (block == nullptr || !can_leave(area_of(*block))) return std::nullopt;
     lock->follow(*block, ticket);
-    return Facts{block->range(), stream_of(*block), area.space.role != Role::region};
+    return Facts{block->range(), stream_of(*block), is_ordinary(area_of(*block))};
+  }
+
+  [[nodiscard]] bool is_ordinary(Address start) {
+    const ArenaLock lock = arena_.lock();
+    const Block* block = lock->live().find(start);
+    return block != nullptr && is_ordinary(area_of(*block));
   }
 
   [[nodiscard]] std::vector<std::uint64_t> take_freed() { return arena_.lock()->take_freed(); }
@@ -48,6 +52,13 @@ class FollowedBlocks {
   }
 
  private:
+  static bool can_leave(const Area& area) {
+    return area.backing == Backing::paged && area.space.is_eager();
+  }
+  static bool is_ordinary(const Area& area) {
+    return can_leave(area) && area.space.role != Role::region;
+  }
+
   SharedArena& arena_;
 };
 

@@ -14,6 +14,16 @@ using Remedy = std::function<bool(const Shortage&)>;
 /// Why cold memory has to leave the device.
 enum class ShedFor : std::uint8_t { request, budget };
 
+/// What a job that does not fit may do about it, by its settings and on its device.
+struct Means {
+  bool host = false;
+  bool recompute = false;
+
+  [[nodiscard]] bool any() const { return host || recompute; }
+  /// With no host memory to tide it over, the first overflow needs a tape of all that came before.
+  [[nodiscard]] bool need_tape() const { return recompute && !host; }
+};
+
 /// Offloading, as the pool sees it. It runs without the pool's lock, and may call the pool.
 class Offloading {
  public:
@@ -24,6 +34,11 @@ class Offloading {
   /// Makes room for a request of some size, or sheds so many bytes, cold or not, to stay within
   /// the budget. True if it moved anything. The size is zero for a request that must spill anyway.
   virtual bool shed(Bytes size, ShedFor reason, const Caller& caller) = 0;
+  /// Before each miss, while the means need a tape.
+  virtual void keep_tape() = 0;
+  /// Whether the calling thread is making a dropped tensor again. No code of the user's may run
+  /// then.
+  [[nodiscard]] virtual bool is_replaying() const = 0;
   /// These two surround each request of at least `kSmallest`, while `Pool::report_requests` is on.
   virtual void before_request(const Request& request) = 0;
   virtual void after_request(const Request& request, Range block) = 0;

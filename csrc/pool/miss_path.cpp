@@ -141,7 +141,9 @@ MissPath::Outcome MissPath::release_inherited(Attempt& /*attempt*/) {
 
 /// Empties the stock allocator's cache, or else runs the next of the user's hooks, or the policy.
 MissPath::Outcome MissPath::run_hooks(Attempt& attempt) {
-  if (attempt.has_run_hooks) return Outcome::next;
+  const Offloading* offloading = hooks_.offloading();
+  if (attempt.has_run_hooks || (offloading != nullptr && offloading->is_replaying()))
+    return Outcome::next;
   if (!hooks_.release_inherited()) {
     if (!attempt.next_hook && hooks_.recover) attempt.next_hook = hooks_.recover();
     attempt.has_run_hooks = !attempt.next_hook || !attempt.next_hook(inspector_.shortage(
@@ -163,8 +165,7 @@ MissPath::Outcome MissPath::run_hooks_unless_on_host(Attempt& attempt) {
 
 MissPath::Outcome MissPath::offload(Attempt& attempt) {
   const Miss& miss = attempt.miss;
-  if (const ArenaLock lock = arena_.lock();
-      !settings_(lock).offload || !makes_progress(lock, attempt)) {
+  if (const ArenaLock lock = arena_.lock(); !means(lock).any() || !makes_progress(lock, attempt)) {
     return Outcome::next;
   }
   if (shed(miss.size, ShedFor::request, miss.caller)) return Outcome::again;
@@ -215,7 +216,9 @@ void MissPath::before_miss() {
   const std::optional<std::string> complaint = lock->ledger().take_complaint();
   const std::optional<double> share = move_cost_(lock).check(MoveCost::Clock::now(), moving);
   const MoveCause cause = planner_(lock).move_cause();
+  Offloading* const taping = means(lock).need_tape() ? hooks_.offloading() : nullptr;
   lock.unlock();
+  if (taping != nullptr) taping->keep_tape();
   if (share) hooks_.warn(describe_move_cost(pages_.driver.traits().ordinal, *share, cause));
   if (complaint)
     hooks_.warn("An observer of torch_pool's allocations failed, and was ignored: " + *complaint);
@@ -225,11 +228,18 @@ void MissPath::collect_shared() const {
   if (exports_.any() && hooks_.collect_shared) hooks_.collect_shared();
 }
 
+Means MissPath::means(const ArenaLock& lock) {
+  const Settings& settings = settings_(lock);
+  if (!lock->is_paging()) return {};
+  return {settings.offload && !spill_.lacks_host_pages(lock),
+          settings.recompute.value_or(settings.offload.has_value())};
+}
+
 bool MissPath::shed(Bytes size, ShedFor reason, const Caller& caller) {
   Offloading* offloading = hooks_.offloading();
   ArenaLock lock = arena_.lock();
   const Bytes most = std::min(lock->budget().limit(), pages_.driver.traits().capacity);
-  const bool may_run = settings_(lock).offload && lock->is_paging();
+  const bool may_run = means(lock).any();
   lock.unlock();
   return may_run && offloading != nullptr &&
          offloading->shed(reason == ShedFor::budget || size <= most ? size : 0, reason, caller);

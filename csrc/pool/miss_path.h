@@ -40,6 +40,7 @@ class MissPath {
 
   /// For offloading's own copies: a block of the main pool, for which no hook runs.
   [[nodiscard]] std::optional<Address> try_allocate(Bytes size, Stream stream, bool may_spill);
+  [[nodiscard]] Means means(const ArenaLock& lock);
   /// With `offload`, moves what is held beyond the budget to the host. True if it moved anything.
   bool shed_to_limit(const Caller& caller);
   void prepare_on_next_miss() { wants_preparing_ = static_cast<bool>(hooks_.prepare); }

@@ -104,6 +104,7 @@ class Pool {
 
   // For offloading
 
+  [[nodiscard]] Means means() { return miss_path_.means(arena_.lock()); }
   /// While this is on, `Offloading` hears of each large request.
   void report_requests(bool reports);
   [[nodiscard]] std::optional<Address> try_allocate(Bytes size, Stream stream, bool may_spill) {

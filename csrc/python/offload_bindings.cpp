@@ -23,6 +23,8 @@ py::dict offload_stats(Guard& guard) {
       "offload_step_bytes"_a = report.fetched + report.sent,
       "offload_step_fetched_bytes"_a = report.fetched,
       "offload_step_microseconds"_a = in_microseconds(report.waiting),
+      "dropped_bytes"_a = report.dropped, "recompute_step_bytes"_a = report.recomputed,
+      "recompute_step_microseconds"_a = in_microseconds(report.time_recomputing),
       "offload_step_spilled_bytes"_a = report.spilled,
       "offload_step_in_place_bytes"_a = report.in_place,
       "offload_step_in_place_microseconds"_a = in_microseconds(report.time_in_place),

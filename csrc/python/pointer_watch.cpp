@@ -4,6 +4,7 @@
 // functions that hand out a pointer get wrappers. Their Python objects stay the same, so that
 // `torch.compile` and names that were imported earlier see no change.
 
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Storage.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -45,6 +46,12 @@ void expose_tensor(PyObject* object, bool may_be_launching) {
           : DeviceGate::expose(*storage);
 }
 
+void remake_tensor(PyObject* object) {
+  if (!THPVariable_Check(object)) return;
+  const c10::TensorImpl& tensor = *THPVariable_Unpack(object).unsafeGetTensorImpl();
+  if (auto* storage = tensor.unsafe_storage().unsafeGetStorageImpl()) DeviceGate::remake(*storage);
+}
+
 using Original = c10::function_ref<PyObject*()>;
 using Around = PyObject* (*)(PyObject* self, PyObject* arguments, Original call);
 
@@ -55,6 +62,12 @@ PyObject* around_tensor_method(PyObject* self, PyObject* /*none*/, Original call
 
 PyObject* around_storage_method(PyObject* self, PyObject* /*none*/, Original call) {
   if (auto* storage = THPStorage_Unpack(self).unsafeGetStorageImpl()) DeviceGate::expose(*storage);
+  return call();
+}
+
+/// Some methods of a storage read its memory with no operator.
+PyObject* around_storage_getter(PyObject* self, PyObject* /*none*/, Original call) {
+  remake_tensor(self);
   return call();
 }
 
@@ -94,8 +107,8 @@ struct Wrapper {
         if ((original.ml_flags & METH_KEYWORDS) == 0) return original.ml_meth(self, arguments);
         return as_function<PyCFunctionWithKeywords>(original.ml_meth)(self, arguments, keywords);
       });
-    } catch (const std::exception& error) {
-      py::set_error(PyExc_RuntimeError, error.what());
+    } catch (...) {
+      torch::translate_exception_to_python(std::current_exception());
       return nullptr;
     }
   }
@@ -122,6 +135,29 @@ struct Wrapper {
   }
 };
 
+/// The backward pass of a custom function may give what it has saved to any extension.
+void watch_saved_tensors(const py::object& function) {
+  static PyGetSetDef original{};
+  static PyGetSetDef replacement{};
+  const py::object getter = function.attr("saved_tensors");
+  TP_CHECK(Py_IS_TYPE(getter.ptr(), &PyGetSetDescr_Type), "PyTorch has changed an attribute");
+  PyGetSetDef*& definition = reinterpret_cast<PyGetSetDescrObject*>(getter.ptr())->d_getset;
+  if (definition == &replacement) return;
+  original = replacement = *definition;
+  replacement.get = [](PyObject* self, void* closure) -> PyObject* {
+    try {
+      auto saved = py::reinterpret_steal<py::tuple>(original.get(self, closure));
+      if (!saved) return nullptr;
+      for (const py::handle each : saved) remake_tensor(each.ptr());
+      return saved.release().ptr();
+    } catch (...) {
+      torch::translate_exception_to_python(std::current_exception());
+      return nullptr;
+    }
+  };
+  definition = &replacement;
+}
+
 }  // namespace
 
 void watch_pointers() {
@@ -136,6 +172,9 @@ void watch_pointers() {
   Wrapper<5>::install(core, "_to_dlpack_versioned", around_export);
   Wrapper<6>::install(core.attr("_dynamo").attr("guards"), "_empty_strided_cuda",
                       around_allocation);
+  Wrapper<7>::install(tensor, "untyped_storage", around_storage_getter);
+  Wrapper<8>::install(storage, "new", around_storage_method);
+  watch_saved_tensors(core.attr("_FunctionBase"));
 }
 
 }  // namespace torch_pool

@@ -29,6 +29,7 @@ SettingsChange change_from(const py::dict& given) {
       {"headroom", read_field<&Settings::headroom>},
       {"spill", read_field<&Settings::spill>},
       {"offload", read_field<&Settings::offload>},
+      {"recompute", read_field<&Settings::recompute>},
       {"reserve", read_field<&Settings::reserve>},
       {"on_oom", read_field<&Settings::on_oom>},
       {"oom_timeout", read_field<&Settings::oom_timeout>},

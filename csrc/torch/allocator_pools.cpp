@@ -2,6 +2,7 @@
 
 #include "arena/thread_state.h"
 #include "base/process.h"
+#include "gate/device_gate.h"
 #include "torch/allocator.h"
 
 namespace torch_pool {
@@ -51,6 +52,7 @@ void Allocator::setNoSplit(Device device, c10::MempoolId_t id) {
 void Allocator::beginAllocateToPool(Device device, c10::MempoolId_t id,
                                     std::function<bool(cudaStream_t)> filter) {
   libraries_.before_capture();
+  DeviceGate::before_capture({c10::kCUDA, device});
   devices_.pool(device).private_pools().begin_route(
       id, on_streams(filter), devices_.current_stream(device), this_thread.region);
 }

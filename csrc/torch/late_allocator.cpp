@@ -3,6 +3,7 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include "base/process.h"
+#include "gate/device_gate.h"
 
 namespace torch_pool {
 namespace {
@@ -129,6 +130,7 @@ caching::CheckpointDelta LateAllocator::setCheckpointPoolState(
 void LateAllocator::beginAllocateToPool(Device device, PoolId id,
                                         std::function<bool(cudaStream_t)> filter) {
   ours_.libraries().before_capture();
+  DeviceGate::before_capture({c10::kCUDA, device});
   owner_of(device, id).beginAllocateToPool(device, id, filter);
   predecessor_.pools().note_begin(device, id, filter);
 }

@@ -17,6 +17,7 @@ DEFAULTS |= {
     "oom_timeout": 60,
     "spill": "off",
     "offload": "off",
+    "recompute": "auto",
     "pinned": "on",
 }
 

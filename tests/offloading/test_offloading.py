@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import sysconfig
 from pathlib import Path
 
 import offload_cases
@@ -11,7 +10,8 @@ import torch
 from offload_cases import *  # noqa: F403
 from offload_cases import Bench
 from offload_libraries import *  # noqa: F403
-from support import compile_library
+from recompute_cases import *  # noqa: F403
+from support import compile_against_torch
 
 import torch_pool
 from torch_pool._loader.extension import native
@@ -27,7 +27,13 @@ ALWAYS_RUN = {
     "test_layers_are_fetched_and_the_results_stay[tied_weights]",
     "test_the_results_stay[compiled_whole]",
     "test_the_results_stay[resized_storages]",
-    "test_a_random_program_gets_the_same_results[0]",
+    "test_a_random_program_gets_the_same_results[0-on]",
+    "test_recomputing_alone_gives_the_same_results[convolutions]",
+    "test_recomputing_alone_gives_the_same_results[precision_that_changes]",
+    "test_an_extension_finds_the_right_bytes[mutable]",
+    "test_an_extension_finds_the_right_bytes[saved]",
+    "test_a_source_may_change_before_the_backward_pass[pointer]",
+    "test_a_source_may_change_before_the_backward_pass[resize]",
     "test_an_address_that_was_taken_stays_and_reads_right",
     "test_a_change_in_place_of_a_saved_tensor_still_raises[False]",
     "test_an_error_in_mid_step_loses_nothing[OutOfMemoryError-wide]",
@@ -53,15 +59,8 @@ def _mostly_slow(request):
 
 @pytest.fixture(scope="session")
 def route(tmp_path_factory):
-    torch_folder = Path(torch.__file__).parent
-    flags = ["-std=c++20", f"-I{torch_folder}/include", f"-I{sysconfig.get_path('include')}"]
-    library = compile_library(
-        Path(__file__).with_name("cpu_allocator.cpp"),
-        tmp_path_factory.mktemp("allocator") / "cpu.so",
-        *flags,
-        f"-L{torch_folder}/lib",
-        "-lc10",
-    )
+    source = Path(__file__).with_name("cpu_allocator.cpp")
+    library = compile_against_torch(source, tmp_path_factory.mktemp("allocator") / "cpu.so")
     return ctypes.CDLL(str(library)).route
 
 

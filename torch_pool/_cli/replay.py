@@ -38,7 +38,7 @@ _PAGE = 2 * MIB
 _CALLS_PER_LOOK = 8
 _SPARE = 128 * MIB
 _NOT_FOR_A_REPLAY = {"reserve", "on_oom", "oom_timeout", "pinned", "trace", "growth_warning"}
-_NOT_FOR_A_REPLAY |= {"offload", "cooperate", "priority"}
+_NOT_FOR_A_REPLAY |= {"offload", "recompute", "cooperate", "priority"}
 
 # Microseconds for each page, measured on an H100: see docs/benchmarks.md.
 _PAGE_COSTS = {"created": 13, "mapped": 32, "unmapped": 21, "released": 15}

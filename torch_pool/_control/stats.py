@@ -50,6 +50,9 @@ class Stats:
     offload_step_in_place_microseconds: int = 0
     offload_step_in_place_operator: str = ""
     offload_remedy: str = ""
+    dropped_bytes: int = 0
+    recompute_step_bytes: int = 0
+    recompute_step_microseconds: int = 0
 
 
 def stats(device: DeviceLike = None) -> Stats:
@@ -96,7 +99,11 @@ def memory_rows(s: Stats) -> list[tuple[str, str, str, str]]:
         (s.offloaded_optimizer_bytes, "optimizer state"),
         (s.offloaded_activation_bytes, "saved activations, in the last step"),
     ]
-    return table + [("offloaded", format_size(size), "", text) for size, text in offloaded if size]
+    table += [("offloaded", format_size(size), "", text) for size, text in offloaded if size]
+    if s.dropped_bytes:
+        text = "saved activations that were made again, in the last step"
+        table.append(("dropped", format_size(s.dropped_bytes), "", text))
+    return table
 
 
 def format_activity(s: Stats) -> str:
@@ -120,6 +127,11 @@ def format_time(s: Stats) -> str:
         lines.append(
             f"copied in the last step: {format_size(s.offload_step_fetched_bytes)} fetched,"
             f" {format_size(sent)} sent, {s.offload_step_microseconds / 1000:,.1f} ms of waiting"
+        )
+    if s.recompute_step_bytes:
+        lines.append(
+            f"recomputed in the last step: {format_size(s.recompute_step_bytes)}"
+            f" in {s.recompute_step_microseconds / 1000:,.1f} ms"
         )
     if s.offload_step_in_place_bytes:
         lines.append(

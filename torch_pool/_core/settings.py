@@ -48,6 +48,10 @@ def _parse_switch(value: object) -> bool:
     return _SWITCHES[_word(value)]
 
 
+def _parse_switch_or_auto(value: object) -> bool | None:
+    return None if _word(value) in ("auto", "none") else _parse_switch(value)
+
+
 def _parse_page_size(value: object) -> int | None:
     if _word(value) in ("auto", "none"):
         return None
@@ -121,6 +125,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "oom_timeout": parse_duration,
     "spill": _parse_host_cap,
     "offload": _parse_host_cap,
+    "recompute": _parse_switch_or_auto,
     "cooperate": _parse_switch,
     "priority": _parse_priority,
     "pinned": _parse_switch,

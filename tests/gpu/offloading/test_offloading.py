@@ -1,5 +1,6 @@
 """The cases that the simulated device has too, and what only a GPU can show."""
 
+import gc
 import os
 import sys
 
@@ -10,7 +11,8 @@ from gpu_support import keep_busy, program
 from offload_cases import *  # noqa: F403
 from offload_cases import Bench
 from offload_libraries import *  # noqa: F403
-from support import ROOT, python, run
+from recompute_cases import *  # noqa: F403
+from support import MIB, ROOT, python, run
 
 
 @pytest.fixture
@@ -25,8 +27,9 @@ def bench(monkeypatch):
     made.close()
 
 
+@pytest.mark.parametrize("recompute", ["on", "off"])
 @pytest.mark.parametrize("make", [jobs.deep, jobs.wide])
-def test_with_a_slow_side_stream(bench, make):
+def test_with_a_slow_side_stream(bench, make, recompute):
     def call(block, x):
         if block not in model.blocks[::3]:
             return block(x)
@@ -48,6 +51,7 @@ def test_with_a_slow_side_stream(bench, make):
 
     model, side = None, torch.cuda.Stream()
     list(job(bench.where))
+    bench.settings["recompute"] = recompute
     assert any(each.host_bytes for each in bench.compare(job, 0.7))
 
 
@@ -65,6 +69,30 @@ def test_a_graph_is_captured_and_replayed_beside_offloaded_weights(bench):
 
     torch.manual_seed(0)
     assert any(each.offloaded_weight_bytes for each in bench.compare(job, 0.4))
+
+
+def test_a_graph_is_captured_on_the_stream_of_dropped_tensors(bench):
+    def job(where):
+        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        with torch.cuda.stream(side):
+            model = jobs.Stack(where, 64, 32)
+            loss = model(jobs.batch(model, 8192)).square().mean()
+            dropped.append(bench.stats().dropped_bytes)
+            bench.guard.budget = None
+            with torch.cuda.graph(graph, stream=side):
+                gradients = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+            eager = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+            graph.replay()
+            sums = [each.sum() for each in (*eager, *gradients)]
+        side.synchronize()
+        return sums
+
+    dropped = []
+    expected, _ = bench.run(job)
+    gc.collect()
+    bench.limit(150 * MIB, offload="off", recompute="on")
+    assert bench.run(job)[0] == expected
+    assert dropped[1] > 0
 
 
 def test_a_model_that_is_compiled_whole_sends_its_activations(bench):
@@ -90,4 +118,4 @@ def test_the_example():
     limited = python(code, example, env={"TORCH_POOL": "budget=2500MiB,offload=8GiB"})
     free = run(sys.executable, example)
     assert (len(limited.stdout.splitlines()), limited.stdout) == (8, free.stdout)
-    assert limited.stderr.count("of saved activations") == 1
+    assert limited.stderr.count("This job did not fit") == 1
