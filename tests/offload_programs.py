@@ -122,7 +122,7 @@ class Program:
         scale, shift = torch.full_like(x[0].detach(), 0.9), self.frozen[at]
         y = ((x * scale).sin() @ shift).sin().cos()
         change = self.choices.choice([torch.Tensor.neg_, halve_in_a_kernel])
-        self.pending += [scale.zero_, lambda: change(shift.data)]
+        self.pending += [scale.data.zero_, lambda: change(shift.data)]
         return y
 
     def layer_on_a_side_stream(self, at, x):

@@ -49,11 +49,12 @@ void Dropper::unlist(Tracked& tensor) {
   }
 }
 
-void Dropper::rank_rested() {
-  while (!resting_.empty() &&
-         resting_.begin()->first.nearness + kRecompute.rest <= forecast_.now()) {
+bool Dropper::rank_rested(Forecast::Tick events) {
+  const std::size_t before = resting_.size();
+  while (!resting_.empty() && resting_.begin()->first.nearness + events <= forecast_.now()) {
     rank(*resting_.begin()->second);
   }
+  return resting_.size() < before;
 }
 
 int Dropper::grade_of(const Tracked& tensor, const std::optional<Chain>& chain) const {
@@ -89,6 +90,11 @@ Tracked* Dropper::dearest(Forecast::Tick soonest) {
 Tracked* Dropper::drop_cheapest(double highest_price, Forecast::Tick gap) {
   if (pool_.captures().any()) return nullptr;
   rank_rested();
+  Tracked* const dropped = drop_ranked(highest_price, gap);
+  return dropped == nullptr && rank_rested(gap) ? drop_ranked(highest_price, gap) : dropped;
+}
+
+Tracked* Dropper::drop_ranked(double highest_price, Forecast::Tick gap) {
   const int limit = grade_of_price(highest_price) + (highest_price > 1 ? 1 : 0);
   while (!ranked_.empty() && ranked_.begin()->first.grade < limit) {
     const auto [rank, tensor] = *ranked_.begin();

@@ -58,7 +58,9 @@ class Dropper {
 
   void put(Queue& queue, Rank rank, Tracked& tensor);
   void rank_at(int grade, Tracked& tensor);
-  void rank_rested();
+  /// Ranks those that have rested for so many events. False if there were none.
+  bool rank_rested(Forecast::Tick events = kRecompute.rest);
+  [[nodiscard]] Tracked* drop_ranked(double highest_price, Forecast::Tick gap);
   [[nodiscard]] int grade_of(const Tracked& tensor, const std::optional<Chain>& chain) const;
   /// Whether too much would have to be made again at once.
   [[nodiscard]] bool joins_too_much(Tracked& tensor, const Chain& chain);

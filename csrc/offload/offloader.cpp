@@ -246,6 +246,7 @@ bool Offloader::close_step(const Caller& caller) {
   bool fits = false;
   const OffloadReport ended = meter_.close_step();
   has_overflowed_ = has_overflowed_ || ended.dropped > 0;
+  meter_.step().dropped = inventory_.dropped_bytes();
   scheduler_.close_step();
   dropper_.close_step();
   costs_.close_step();

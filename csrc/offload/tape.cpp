@@ -45,8 +45,11 @@ std::optional<Chain> Tape::chain_to(const Tracked& tensor, bool asks_holders) {
     for (const TapeEntry::Input& input : entry->inputs) {
       if (!input.value) continue;
       Tracked* const source = input.value->tensor;
-      if (source != nullptr &&
-          (!asks_holders || source->calls > 0 || source->holder->is_marked())) {
+      const bool is_there =
+          source != nullptr && (!asks_holders || source->calls > 0 || source->holder->is_marked());
+      // As a source it would have to stay, and take the room that the dropped tensor leaves.
+      const bool is_going = is_there && source->next && !source->is_used_again();
+      if (is_there && !(is_going && input.value->entry)) {
         add_once(chain.sources, source);
       } else if (input.value->entry) {
         add_once(chain.entries, input.value->entry);

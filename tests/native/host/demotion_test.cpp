@@ -127,6 +127,8 @@ TEST(offloading_that_makes_no_room_gives_way_to_spilling) {
     void after_request(const Request& /*request*/, Range /*block*/) override {}
     bool keeps_host_memory() override { return false; }
     int calls = 0;
+    void keep_tape() override {}
+    [[nodiscard]] bool is_replaying() const override { return false; }
   } offloading;
   Pool pool(std::make_shared<SimDriver>(device_of(64 * kMiB)), kOffloading,
             {.offloading = [&] { return &offloading; }});

@@ -17,8 +17,13 @@ class Framework : public Gate {
     Bytes size = 0;
     std::uint64_t name = 0;
     bool is_marked = false;
+    bool is_guarded = false;
+    bool is_reachable = false;
   };
   using Tensor = std::shared_ptr<Storage>;
+
+  /// Gets the address of each tensor that is read, written and made, in that order.
+  using Replay = std::function<void(const std::vector<Address>&)>;
 
   struct Operator {
     Forecast::Key action = 1;
@@ -28,6 +33,7 @@ class Framework : public Gate {
     std::vector<Bytes> makes{};
     bool takes_lists = false;
     Forecast::Key anchor = 0;
+    Replay replay{};  ///< Empty unless it can run again.
   };
   /// Gets the address of each tensor that is read, written and made, in that order, and the
   /// results.
@@ -74,6 +80,11 @@ class Framework : public Gate {
       results.push_back(operand_of(made.back(), true, op.takes_lists));
     }
     kernels(addresses, made);
+    if (op.replay && offloader().keeps_recipes()) {
+      call.needs_gradients = true;
+      call.recipe = std::make_unique<Again>(pool(), op);
+      if (op.makes.empty()) results.push_back(operand_of(op.writes.front(), true, false));
+    }
     offloader().end(call, results);
     return made;
   }
@@ -82,6 +93,13 @@ class Framework : public Gate {
   Address take_pointer(const Tensor& tensor) {
     offloader().expose(tensor->address);
     known_.insert(tensor->address);
+    tensor->is_marked = false;
+    return tensor->address;
+  }
+
+  /// As an extension does, which only the mark shows.
+  Address take_pointer_unseen(const Tensor& tensor) {
+    if (tensor->is_guarded) offloader().expose(tensor->address);
     tensor->is_marked = false;
     return tensor->address;
   }
@@ -106,6 +124,32 @@ class Framework : public Gate {
   std::vector<Address> kept_by_libraries;
 
  private:
+  class Again final : public Recipe {
+   public:
+    Again(Pool& pool, const Operator& op)
+        : pool_(pool), stream_(op.stream), makes_(op.makes), replay_(op.replay) {}
+
+    [[nodiscard]] bool overwrites_all() const override { return false; }
+    [[nodiscard]] std::vector<OwnedBlock> run(std::span<const Address> operands) const override {
+      std::vector<Address> addresses(operands.begin(), operands.end());
+      std::vector<OwnedBlock> made;
+      for (const Bytes size : makes_) {
+        addresses.push_back(pool_.allocate({size, {stream_}}).block.start);
+        made.emplace_back(to_pointer(addresses.back()),
+                          [&pool = pool_](void* it) { pool.free(from_pointer<Address>(it)); });
+      }
+      replay_(addresses);
+      made.resize(std::max<std::size_t>(made.size(), 1));
+      return made;
+    }
+
+   private:
+    Pool& pool_;
+    Stream stream_;
+    std::vector<Bytes> makes_;
+    Replay replay_;
+  };
+
   class Held final : public Holder {
    public:
     Held(Framework& owner, const std::weak_ptr<Storage>& storage)
@@ -124,6 +168,19 @@ class Framework : public Gate {
       owner_.let_go(std::exchange(storage_.lock()->address, address));
       return true;
     }
+    void guard(bool is_guarded) override {
+      const Tensor tensor = storage_.lock();
+      if (tensor) tensor->is_guarded = is_guarded;
+      kept_ = is_guarded ? tensor : nullptr;
+    }
+    [[nodiscard]] bool has_storage() const override {
+      return storage_.use_count() > (kept_ ? 1 : 0);
+    }
+    void note_view(void* /*view*/) override {}
+    [[nodiscard]] bool is_reachable() override {
+      const Tensor tensor = storage_.lock();
+      return tensor && tensor->is_reachable;
+    }
 
    private:
     void set_mark(bool is_marked) {
@@ -133,6 +190,7 @@ class Framework : public Gate {
     Framework& owner_;
     const void* identity_;
     std::weak_ptr<Storage> storage_;
+    Tensor kept_;
   };
 
   [[nodiscard]] Operand operand_of(const Tensor& tensor, bool is_written, bool is_in_list) {

@@ -138,14 +138,16 @@ TEST(the_gate_goes_down_and_the_host_memory_goes_back_once_the_job_fits) {
   Job job(64 * kMiB);
   const Tensors weights = job.load(48);
   for (int round = 0; round < 2; ++round) {
+    job.set_budget(64 * kMiB);
     for (int step = 0; step < 3; ++step) job.train(40);
     job.set_budget(256 * kMiB);
     for (int step = 0; step < 3; ++step) job.train(40);
     EXPECT(job.is_up && job.on_host(weights) == 0);
     for (int step = 0; step < (round == 0 ? 32 : 128); ++step) job.train(40);
-    EXPECT(!job.is_up && job.device->used_on_host() == 0);
-    job.set_budget(64 * kMiB);
+    EXPECT(job.is_up && job.device->used_on_host() == 0);
   }
+  for (int step = 0; step < 8 * 128; ++step) job.train(4);
+  EXPECT(!job.is_up);
 }
 
 TEST(threads_inside_operators_hold_up_a_swap_and_wait_for_one) {

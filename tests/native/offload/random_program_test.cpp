@@ -32,7 +32,13 @@ class RandomProgram {
     choices_.seed(seed_ + (number % 4 == 3 ? number : 0));
     std::deque<Value> saved{run(1, main_, {&weights_.front()}, {}, any_size())};
     for (Value& weight : weights_) {
-      saved.push_back(run(2, any_stream(), {&saved.back(), &weight}, {}, any_size()));
+      const Stream stream = any_stream();
+      saved.push_back(run(2, stream, {&saved.back(), &weight}, {}, any_size()));
+      if (one_in(3)) {  // That one was a temporary.
+        Value temporary =
+            std::exchange(saved.back(), run(2, stream, {&saved.back()}, {}, any_size()));
+        drop(temporary);
+      }
       do_something_odd(one_in(2) ? weight : saved[choices_() % saved.size()]);
     }
     for (Value& weight : weights_ | std::views::reverse) {
@@ -78,19 +84,32 @@ class RandomProgram {
     value.tensor.reset();
   }
 
-  void launch(Stream stream, Address address, Value& value, bool reads, bool writes) {
-    const Bytes size = value.tensor->size;
-    const std::uint8_t before = value.byte;
-    const std::uint8_t after = value.byte = writes ? ++bytes_ : before;
-    framework_.device->launch(stream, {address, size}, value.tensor->name,
-                              [=, this](const SimMemory& memory) {
-                                for (const Bytes offset : {Bytes{0}, size / 2, size - 1}) {
-                                  std::uint8_t found = 0;
-                                  memory.load(address + offset, {&found, 1});
-                                  wrong_ += reads && found != before ? 1 : 0;
-                                  if (writes) memory.store(address + offset, {&after, 1});
-                                }
-                              });
+  /// What one kernel finds in a tensor, and leaves there.
+  struct Access {
+    Bytes size = 0;
+    std::uint64_t name = 0;
+    std::optional<std::uint8_t> before{};
+    std::optional<std::uint8_t> after{};
+  };
+
+  Access launch(Stream stream, Address address, Value& value, bool reads, bool writes) {
+    Access access{value.tensor->size, value.tensor->name};
+    if (reads) access.before = value.byte;
+    if (writes) access.after = value.byte = ++bytes_;
+    launch(stream, address, access);
+    return access;
+  }
+
+  void launch(Stream stream, Address address, const Access& access) {
+    const auto kernel = [=, this](const SimMemory& memory) {
+      for (const Bytes offset : {Bytes{0}, access.size / 2, access.size - 1}) {
+        std::uint8_t found = 0;
+        memory.load(address + offset, {&found, 1});
+        wrong_ += found != access.before.value_or(found) ? 1 : 0;
+        if (access.after) memory.store(address + offset, {&*access.after, 1});
+      }
+    };
+    framework_.device->launch(stream, {address, access.size}, access.name, kernel);
     // The device is sometimes far behind, and each stream by itself.
     const std::vector<Stream> streams = framework_.device->lasting_streams();
     framework_.device->advance(streams[timing_() % streams.size()], timing_() % 3);
@@ -106,12 +125,22 @@ class RandomProgram {
       for (Value* each : values) hand_over(*each, stream);
     }
     if (makes > 0) op.makes.push_back(makes);
+    const auto accesses = std::make_shared<std::vector<Access>>();
+    if (action == 2 || action == 5) {
+      op.replay = [=, this](const std::vector<Address>& addresses) {
+        for (std::size_t at = 0; at < addresses.size(); ++at)
+          launch(stream, addresses[at], (*accesses)[at]);
+      };
+    }
     Value made;
     framework_.run(op, [&](const std::vector<Address>& addresses, const auto& results) {
-      auto address = addresses.begin();
-      for (Value* each : reads) launch(stream, *address++, *each, true, false);
-      for (Value* each : writes) launch(stream, *address++, *each, action != 0, true);
-      if (makes > 0) launch(stream, *address, made = {results[0], 0, stream, stream}, false, true);
+      const auto use = [&](Value& value, bool is_read, bool is_written) {
+        accesses->push_back(
+            launch(stream, addresses[accesses->size()], value, is_read, is_written));
+      };
+      for (Value* each : reads) use(*each, true, false);
+      for (Value* each : writes) use(*each, action != 0, true);
+      if (makes > 0) use(made = {results[0], 0, stream, stream}, false, true);
     });
     return made;
   }
@@ -121,10 +150,9 @@ class RandomProgram {
     if (what < 2) run(5, any_stream(), {}, {&value}, 0);
     if (what == 2) run(6, any_stream(), {&value}, {}, 0, true);
     if (what == 3 && one_in(2)) value.kept = framework_.take_pointer(value.tensor);
-    if (what == 4 && one_in(2)) {  // An extension takes a pointer, which only the mark shows.
+    if (what == 4 && one_in(2)) {
       hand_over(value, value.owner);
-      value.tensor->is_marked = false;
-      launch(value.owner, value.tensor->address, value, true, true);
+      launch(value.owner, framework_.take_pointer_unseen(value.tensor), value, true, true);
     }
     if (what == 5) {  // A Triton kernel.
       const Stream stream = any_stream();
@@ -150,23 +178,25 @@ class RandomProgram {
 };
 
 constexpr Settings kSettings{.offload = Quantity{kGiB}};
+constexpr Settings kWithoutTape{.offload = Quantity{kGiB}, .recompute = false};
 
 TEST(a_random_program_that_does_not_fit_reads_the_right_bytes) {
   OffloadReport all;
   for (std::uint64_t seed = 0; seed < from_environment("TORCH_POOL_TEST_SEEDS", 9); ++seed) {
-    Framework framework((32 + (seed % 3 * 22)) * kMiB, kSettings);
+    Framework framework((32 + (seed % 3 * 22)) * kMiB, seed % 4 == 3 ? kWithoutTape : kSettings);
     RandomProgram program(seed, framework);
     for (int step = 0; step < 7; ++step) {
       program.step(step);
       const OffloadReport report = framework.offloader().report();
       all.sent += report.sent;
+      all.recomputed += report.recomputed;
       all.fetched += report.fetched;
       all.weights += report.weights + report.state;
     }
     EXPECT_EQ(program.wrong_reads(), 0);
   }
   // Spilling alone would read the right bytes too.
-  EXPECT(all.sent > 0 && all.fetched > all.sent && all.weights > 0);
+  EXPECT(all.sent > 0 && all.fetched > all.sent && all.weights > 0 && all.recomputed > 0);
 }
 
 TEST(two_random_programs_that_never_wait_for_each_other_read_the_right_bytes) {
