@@ -41,6 +41,12 @@ struct Layers : Framework {
     return kNowhere.contains({tensor->address, 0});
   }
 
+  void queue(Stream stream, Address address, int number) {
+    device->launch(stream, {address, kSize}, 1,
+                   [this, number](const SimMemory& /*memory*/) { order.push_back(number); });
+  }
+
+  std::vector<int> order;  ///< In which the queued kernels have run.
   std::vector<Tensor> saved;
   int replays = 0;
 };
@@ -89,19 +95,48 @@ TEST(a_tensor_that_the_program_can_reach_is_not_dropped) {
 
 TEST(a_write_on_another_stream_waits_for_the_replay_that_reads_its_tensor) {
   Layers job(kAlone);
-  std::vector<int> order;
-  const auto queue = [&](Stream stream, Address address, int number) {
-    job.device->launch(stream, {address, kSize}, 1,
-                       [&order, number](const SimMemory& /*memory*/) { order.push_back(number); });
-  };
-  job.forward(40, [&](const std::vector<Address>& addresses) { queue(kMain, addresses[0], 1); });
+  job.forward(40,
+              [&](const std::vector<Address>& addresses) { job.queue(kMain, addresses[0], 1); });
   job.device->synchronize();
   EXPECT(Layers::is_dropped(job.saved[2]));
-  job.run({.stream = kSide, .writes = {job.saved[1]}},
-          [&](const auto& addresses, const auto& /*results*/) { queue(kSide, addresses[0], 2); });
+  job.run(
+      {.stream = kSide, .writes = {job.saved[1]}},
+      [&](const auto& addresses, const auto& /*results*/) { job.queue(kSide, addresses[0], 2); });
   job.device->advance(kSide, 100);
   job.device->synchronize();
-  EXPECT(order == std::vector({1, 2}));
+  EXPECT(job.order == std::vector({1, 2}));
+}
+
+TEST(a_dropped_block_is_not_reused_while_another_stream_reads_it) {
+  Layers job(kAlone);
+  const Tensor source = job.call(1, {});
+  const Tensor tensor = job.call(0, {source}, [](const auto& /*addresses*/) {});
+  const Address block = tensor->address;
+  job.run(
+      {.stream = kSide, .reads = {tensor}},
+      [&](const auto& addresses, const auto& /*results*/) { job.queue(kSide, addresses[0], 1); });
+  job.forward(40, [](const auto& /*addresses*/) {});
+  const auto is_there = [&](const Tensor& each) { return each->address == block; };
+  if (std::ranges::any_of(job.saved, is_there)) job.queue(kMain, block, 2);
+  job.device->advance(kMain, 1000);
+  job.device->synchronize();
+  EXPECT(Layers::is_dropped(tensor) && job.order.front() == 1);
+}
+
+TEST(a_source_of_another_stream_is_not_reused_while_a_replay_reads_it) {
+  Layers job(kAlone);
+  Tensor source = job.allocate(kSize, kSide);
+  job.run({.stream = kSide, .writes = {source}},
+          [](const auto& /*addresses*/, const auto& /*results*/) {});
+  const Tensor tensor = job.call(0, {source}, [](const auto& /*addresses*/) {});
+  job.forward(40, [](const auto& /*addresses*/) {});
+  job.saved.clear();
+  job.device->synchronize();
+  job.offloader().remake(tensor->address);
+  job.queue(kMain, source->address, 1);
+  const Address block = std::exchange(source, nullptr)->address;
+  EXPECT(job.allocate(kSize, kSide)->address != block);
+  job.device->synchronize();
 }
 
 TEST(a_replay_that_fails_leaves_its_tensor_to_be_made_later) {
