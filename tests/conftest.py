@@ -10,7 +10,9 @@ from support import ROOT, run
 import torch_pool
 from torch_pool._core import devices
 
-pytest.register_assert_rewrite("memory_cases", "offload_cases", "offload_libraries", "peak_cases")
+pytest.register_assert_rewrite(
+    "memory_cases", "offload_cases", "offload_libraries", "peak_cases", "recompute_cases"
+)
 
 
 def pytest_addoption(parser):

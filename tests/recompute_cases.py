@@ -81,6 +81,20 @@ def test_only_the_overflow_is_recomputed_and_only_once(bench):
     assert 0 < last.recompute_step_bytes == last.dropped_bytes <= 30 * MIB
 
 
+def test_casts_are_dropped_though_deterministic_algorithms_fill_them_first(bench):
+    def job(where):
+        model = jobs.deep(where, call=lambda block, x: block.norm(x).double().sin().float())
+        return jobs.training(model, [8192] * 3)
+
+    bench.settings = ALONE
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert max(each.dropped_bytes for each in bench.compare(job, 0.6)) > 36 * MIB
+    finally:
+        torch.use_deterministic_algorithms(was_on)
+
+
 def test_a_short_batch_recomputes_nothing(bench):
     bench.limit(80 * MIB, **ALONE)
     rows = [8192] * 4 + [4096] * 3 + [8192] * 2

@@ -75,6 +75,8 @@ def write_docs() -> None:
     for page in PAGES:
         page.write_text(filled_in(page.read_text(), tables))
     _plot(tables, ROOT / "docs/benchmarks.png")
+    with drawing_to(ROOT / "docs/recomputing.png", 3.2) as figure:
+        _draw_recomputing(tables["recomputing"], figure)
 
 
 def _headline(tables: dict[str, Table]) -> str:
@@ -117,5 +119,27 @@ def _draw(tables: dict[str, Table], figure: Any) -> None:
         axes.margins(x=0.15, y=0.01)
         axes.invert_yaxis()
         axes.tick_params(labelsize=8)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+
+
+def _draw_recomputing(table: Table, figure: Any) -> None:
+    """A panel for each of the first jobs. A rival has no point where it does not fit."""
+    ratios: dict[str, list[str]] = {}
+    for row in table.rows:
+        job, _, ratio = row.partition(": ")
+        ratios.setdefault(job, []).append(ratio)
+    for axes, job in zip(figure.subplots(1, 5, sharey=True), ratios, strict=False):
+        for column, colour in zip(table.columns, ("#0072b2", *_COLOURS[1:]), strict=False):
+            times = {float(each): table.median(f"{job}: {each}", column) for each in ratios[job]}
+            points = {ratio: time for ratio, time in times.items() if time is not None}
+            axes.plot(
+                list(points), list(points.values()), "o-", color=colour, label=column.strip("`")
+            )
+        axes.axhline(1, color=_COLOURS[0], linewidth=0.8)
+        axes.set_xticks(list(times), ratios[job])
+        axes.set_title(job, fontsize=10)
+    figure.axes[0].set_ylabel("Step time over no budget")
+    figure.axes[2].set_xlabel("Memory needed over the budget")
     handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)

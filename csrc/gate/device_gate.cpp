@@ -1,17 +1,48 @@
 #include "gate/device_gate.h"
 
+#include "base/hash.h"
 #include "base/process.h"
 #include "gate/dispatch.h"
 
 namespace torch_pool {
 namespace {
 
-/// One flag for each hash of an address that the program has taken while the gate was down. A flag
-/// may be set for a block that has been freed since, which costs only speed.
-std::atomic<bool>& is_known(Address block) {
-  static std::array<std::atomic<bool>, 1U << 18U> flags;
-  return flags.at((Forecast::combine(raw(block), 0) >> 32U) % flags.size());
-}
+/// The pointers that the program has taken, with one slot for each hash of an address.
+///
+/// A slot names the storage too, so a later tensor at the same address is not mistaken for it. A
+/// slot that two addresses have met in says yes to all, which costs only speed.
+class KnownPointers {
+ public:
+  void add(const c10::StorageImpl& storage, Address block) {
+    std::atomic<std::uint64_t>& slot = slot_of(block);
+    // A storage that does not own its memory must not take the place of the one that does.
+    const std::uint64_t name = name_of(storage.resizable() ? &storage : nullptr, block);
+    for (std::uint64_t old = slot; old != name && old != kAny;) {
+      const bool is_same_address = old == 0 || (old ^ name) >> kStorageBits == 0;
+      if (slot.compare_exchange_weak(old, is_same_address ? name : kAny)) return;
+    }
+  }
+  [[nodiscard]] bool has(const void* storage, Address block) {
+    const std::uint64_t found = slot_of(block);
+    return found == kAny || found == name_of(storage, block) || found == name_of(nullptr, block);
+  }
+
+ private:
+  static constexpr std::uint64_t kAny = ~std::uint64_t{0};
+  static constexpr unsigned kStorageBits = 24;
+
+  static std::uint64_t name_of(const void* storage, Address block) {
+    const std::uint64_t hash = scattered(raw(from_pointer<Address>(storage)));
+    return (raw(block) / kAlignment << kStorageBits) | (hash >> (64 - kStorageBits));
+  }
+  std::atomic<std::uint64_t>& slot_of(Address block) {
+    return slots_.at((Forecast::combine(raw(block), 0) >> 32U) % slots_.size());
+  }
+
+  std::array<std::atomic<std::uint64_t>, 1U << 18U> slots_{};
+};
+
+KnownPointers known_pointers;
 
 }  // namespace
 
@@ -33,10 +64,10 @@ DeviceGate* DeviceGate::up_for(c10::Device device) {
 void DeviceGate::expose(c10::StorageImpl& storage) {
   const Address start = address_in(storage);
   if (start == Address{} || storage.nbytes() < Offloading::kSmallest) return;
-  is_known(start).store(true, std::memory_order_relaxed);
+  known_pointers.add(storage, start);
   if (DeviceGate* gate = any_is_up() ? up_for(storage.device()) : nullptr) {
     gate->offloader().expose(start);
-    is_known(address_in(storage)).store(true, std::memory_order_relaxed);
+    known_pointers.add(storage, address_in(storage));
   }
 }
 
@@ -58,7 +89,9 @@ std::unique_ptr<Holder> DeviceGate::hold(void* storage) {
   return hold_storage(*static_cast<c10::StorageImpl*>(storage), free_moved);
 }
 
-bool DeviceGate::may_know(Address block) { return is_known(block); }
+bool DeviceGate::may_know(const void* storage, Address block) {
+  return known_pointers.has(storage, block);
+}
 
 void DeviceGate::free_moved(void* pointer) {
   const auto address = from_pointer<Address>(pointer);

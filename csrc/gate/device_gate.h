@@ -45,7 +45,7 @@ class DeviceGate final : public Gate {
   void raise() override;
   void lower() override { --raised_; }
   [[nodiscard]] std::unique_ptr<Holder> hold(void* storage) override;
-  [[nodiscard]] bool may_know(Address block) override;
+  [[nodiscard]] bool may_know(const void* storage, Address block) override;
   [[nodiscard]] std::vector<Address> workspaces() override { return backend_.workspaces(); }
 
  private:

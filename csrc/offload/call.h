@@ -67,7 +67,7 @@ class Gate {
   /// A holder with its mark on, or null if the storage cannot have one.
   [[nodiscard]] virtual std::unique_ptr<Holder> hold(void* storage) = 0;
   /// Whether the program may have taken a pointer to this block while the gate was down.
-  [[nodiscard]] virtual bool may_know(Address block) = 0;
+  [[nodiscard]] virtual bool may_know(const void* storage, Address block) = 0;
   /// Blocks that libraries use all the time, though no operator names them.
   [[nodiscard]] virtual std::vector<Address> workspaces() = 0;
 };

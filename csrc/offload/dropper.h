@@ -21,6 +21,9 @@ class Dropper {
           Meter& meter)
       : pool_(pool), forecast_(forecast), inventory_(inventory), costs_(costs), meter_(meter) {}
 
+  /// Call as the gate goes up.
+  void start() { last_cheap_.reset(); }
+
   /// It is movable, on the device, and no call is using it. It is ranked once it has rested.
   void list(Tracked& tensor);
   /// The same, at once.

@@ -236,6 +236,8 @@ void Offloader::wake() {
   steps_ = 0;
   last_step_ = Instant::clock::now();
   meter_.reset();
+  tape_.start();
+  dropper_.start();
   scheduler_.start();
   plan_.start(*gate_);
   is_awake_ = true;

@@ -102,7 +102,7 @@ class Offloader final : public Offloading {
   Costs costs_{pool_.driver()};
   Mover mover_{pool_, inventory_, costs_, meter_};
   Dropper dropper_{pool_, forecast_, inventory_, costs_, meter_};
-  Scheduler scheduler_{pool_, forecast_, inventory_, mover_, dropper_, costs_, means_};
+  Scheduler scheduler_{pool_, forecast_, inventory_, mover_, dropper_, tape_, costs_, means_};
   DemotionPlan plan_{pool_, runtime_, forecast_, inventory_, scheduler_, meter_, means_};
   Operators operators_{pool_,      forecast_, inventory_, mover_, dropper_,
                        scheduler_, plan_,     tape_,      costs_, meter_};

@@ -85,7 +85,8 @@ void Operators::find(Operand& operand, Gate& gate) {
   const bool is_whole = tensor.address == operand.start;
   if (!tensor.holder && is_whole) {
     tensor.holder = gate.hold(operand.storage);
-    if (tensor.maker == std::thread::id{} && gate.may_know(tensor.address)) tensor.holder.reset();
+    if (tensor.maker == std::thread::id{} && gate.may_know(operand.storage, tensor.address))
+      tensor.holder.reset();
   }
   const bool is_watched = tensor.holder && tensor.holder->is(operand.storage) && is_whole &&
                           (tensor.calls_in_place > 0 || tensor.holder->is_marked());
@@ -128,6 +129,10 @@ void Operators::learn(const Call& call, std::size_t index) {
   const bool is_source = tensor.uses++ == 0 && operand.is_written && !call.reads_device;
   const bool has_outlived_step =
       has_come_round && now > tensor.born + (2 * forecast_.step_length());
+  // With deterministic algorithms, PyTorch fills even a tensor that it is about to compute.
+  if (tensor.uses == 2 && operand.is_written && call.reads_device && now <= tensor.born + 2) {
+    tensor.is_lasting = false;
+  }
   tensor.is_lasting = tensor.is_lasting || is_source || has_outlived_step;
   if (is_wanted) inventory_.note_needed(tensor);
 }

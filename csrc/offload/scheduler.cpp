@@ -159,9 +159,10 @@ void Scheduler::fit_staging(Stream stream) {
 
 void Scheduler::make_room(Bytes size) {
   const std::int64_t missing = with_sign(size) - spare();
-  if (missing <= 0) return;
-  free_up(static_cast<Bytes>(missing));
-  while (spare() < with_sign(size + play())) {
+  if (missing > 0) free_up(static_cast<Bytes>(missing));
+  const Bytes ahead = room_for_climb(size);
+  if (missing <= 0 && ahead == 0) return;
+  while (spare() < with_sign(size + ahead + play())) {
     const bool can_release = !leaving_.empty() && !(is_bus_behind() && dropper_.is_of_use());
     if (can_release) {
       std::ignore = release(*leaving_.begin()->second);
@@ -169,6 +170,13 @@ void Scheduler::make_room(Bytes size) {
       return;
     }
   }
+}
+
+Bytes Scheduler::room_for_climb(Bytes size) {
+  if (!recomputes() || tape_.is_backward() || resident_.empty() || !dropper_.is_of_use()) return 0;
+  const Forecast::Tick events = surplus(resident_.rbegin()->second->due(), forecast_.now());
+  const Bytes rising = rise(events);
+  return with_sign(rising) > spare() ? std::min(forecast_.climb(events), surplus(rising, size)) : 0;
 }
 
 bool Scheduler::is_bus_behind() const {

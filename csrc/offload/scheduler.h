@@ -18,12 +18,13 @@ namespace torch_pool {
 class Scheduler {
  public:
   Scheduler(Pool& pool, const Forecast& forecast, Inventory& inventory, Mover& mover,
-            Dropper& dropper, const Costs& costs, const Means& means)
+            Dropper& dropper, const Tape& tape, const Costs& costs, const Means& means)
       : pool_(pool),
         forecast_(forecast),
         inventory_(inventory),
         mover_(mover),
         dropper_(dropper),
+        tape_(tape),
         costs_(costs),
         means_(means) {}
 
@@ -83,6 +84,9 @@ class Scheduler {
   [[nodiscard]] Forecast::Tick distance(const Tracked& tensor) const {
     return tensor.distance(forecast_.now());
   }
+  /// The room to keep free beyond a request of `size`, for the climb to the step's peak. That takes
+  /// the largest blocks, and pages would have to move if their room came free only then, in pieces.
+  [[nodiscard]] Bytes room_for_climb(Bytes size);
   /// Whether releasing the next tensor would have the kernels wait for the bus.
   [[nodiscard]] bool is_bus_behind() const;
   [[nodiscard]] Tracked* furthest() const;
@@ -105,6 +109,7 @@ class Scheduler {
   Inventory& inventory_;
   Mover& mover_;
   Dropper& dropper_;
+  const Tape& tape_;
   const Costs& costs_;
   const Means& means_;
   std::atomic<bool> recomputes_{false};

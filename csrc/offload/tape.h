@@ -70,7 +70,10 @@ class Tape {
   // Entries hold copies of small tensors, so a result that the program keeps must not keep them
   // all.
 
+  /// Call as the gate goes up.
+  void start() { pass_ends_ = {}; }
   void note_direction(bool is_backward);
+  [[nodiscard]] bool is_backward() const { return is_backward_; }
   /// Forgets how the tensors were made that no backward pass is likely to need.
   void shorten();
   /// The same for all but the dropped ones. False if there was nothing to forget.

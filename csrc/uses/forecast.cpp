@@ -16,6 +16,8 @@ struct ForecastTuning {
   Forecast::Tick visits_to_settle = 3;
   /// A few events in a row may repeat earlier ones by chance, but not so many.
   Forecast::Tick proof_of_a_loop = 12;
+  /// What is made within so many events of a peak is still in use there.
+  Forecast::Tick climb = 24;
   /// A server may start a thread for each request.
   std::size_t most_threads = 1024;
 };
@@ -30,31 +32,37 @@ Forecast::Key Forecast::combine(Key first, Key second) {
 
 void Forecast::advance(const Event& event) {
   if (++now_ % kForecast.memory == 0 || trails_.size() > kForecast.most_threads) forget_old();
-  note_need(event.need);
   Trail& trail = trails_[std::this_thread::get_id()];
   if (event.anchor != 0) {
     trail.place = combine(std::exchange(trail.anchor, event.anchor), event.anchor);
   }
   place_ = trail.place = combine(trail.place, event.action);
 
-  const Visit before = std::exchange(visits_[place_], {event.taken, now_});
-  known_in_a_row_ = before.time != 0 ? known_in_a_row_ + 1 : 0;
-  if (before.time == 0) return;
-  lag_ = now_ - before.time;
-  if (event.taken > 0 && before.taken > 0) {
-    note_ratio(static_cast<double>(event.taken) / static_cast<double>(before.taken));
+  remember({place_, event.need, event.taken});
+
+  const Tick before = std::exchange(visits_[place_], now_);
+  known_in_a_row_ = before != 0 ? known_in_a_row_ + 1 : 0;
+  if (before == 0) return;
+  // A place may come round within a step, and what followed it last is then not what follows now.
+  if (lag_ == 0 || moment_at(now_ - lag_).place != place_) lag_ = now_ - before;
+  if (const Bytes then = moment_at(now_ - lag_).taken; event.taken > 0 && then > 0) {
+    note_ratio(static_cast<double>(event.taken) / static_cast<double>(then));
   }
-  if (event.anchor != 0) note_return(lag_);
+  if (event.anchor != 0) note_return(now_ - before);
 }
 
-void Forecast::note_need(Bytes need) {
-  needs_.resize(kForecast.memory);
+const Forecast::Moment& Forecast::moment_at(Tick time) const {
+  return moments_[time % kForecast.memory];
+}
+
+void Forecast::remember(const Moment& moment) {
+  moments_.resize(kForecast.memory);
   peaks_.resize(kForecast.memory / kForecast.group);
   const Tick at = now_ % kForecast.memory;
-  Bytes& peak = peaks_[at / kForecast.group];
-  peak = at % kForecast.group == 0 ? need : std::max(peak, need);
-  needs_[at] = need;
-  step_peaks_.front() = std::max(step_peaks_.front(), need);
+  Tick& peak = peaks_[at / kForecast.group];
+  if (at % kForecast.group == 0 || moment.need > moment_at(peak).need) peak = now_;
+  moments_[at] = moment;
+  step_peaks_.front() = std::max(step_peaks_.front(), moment.need);
 }
 
 /// One odd size must not make the whole batch seem larger.
@@ -91,28 +99,41 @@ std::optional<Forecast::Next> Forecast::after(Key use) const {
   return found != uses_.end() ? std::optional(found->second.next) : std::nullopt;
 }
 
-Bytes Forecast::peak(Tick events) const {
-  if (lag_ == 0 || lag_ + kForecast.group >= kForecast.memory) return 0;
-  const Tick first = now_ - lag_;
-  const Tick last = first + std::min(events, lag_);
-  Bytes peak = 0;
-  for (Tick at = first; at <= last;) {
+std::optional<Forecast::Tick> Forecast::time_of_peak(Tick events) const {
+  if (lag_ == 0 || lag_ + kForecast.group >= kForecast.memory) return std::nullopt;
+  Tick peak = now_ - lag_;
+  for (Tick at = peak, last = peak + std::min(events, lag_); at <= last;) {
     const bool is_whole = at % kForecast.group == 0 && at + kForecast.group <= last;
-    const Tick slot = at % kForecast.memory;
-    peak = std::max(peak, is_whole ? peaks_[slot / kForecast.group] : needs_[slot]);
+    const Tick time = is_whole ? peaks_[at % kForecast.memory / kForecast.group] : at;
+    if (moment_at(time).need > moment_at(peak).need) peak = time;
     at += is_whole ? kForecast.group : 1;
   }
-  const auto rise = static_cast<double>(peak - needs_[first % kForecast.memory]);
+  return peak;
+}
+
+Bytes Forecast::climb(Tick events) const {
+  const Tick peak = time_of_peak(events).value_or(0);
+  Bytes climb = 0;
+  for (Tick at = std::max(surplus(peak, kForecast.climb), now_ - lag_); at < peak; ++at) {
+    climb = std::max(climb, moment_at(peak).need - moment_at(at).need);
+  }
+  return static_cast<Bytes>(scale_ * static_cast<double>(climb));
+}
+
+Bytes Forecast::peak(Tick events) const {
+  const std::optional<Tick> time = time_of_peak(events);
+  if (!time) return 0;
+  const auto rise = static_cast<double>(moment_at(*time).need - moment_at(now_ - lag_).need);
   // The first of several passes adds gradients, which the later ones do not add again.
   const auto most = static_cast<double>(std::ranges::max(step_peaks_)) * std::max(scale_, 1.0);
   return static_cast<Bytes>(
-      std::min(static_cast<double>(needs_[now_ % kForecast.memory]) + (scale_ * rise), most));
+      std::min(static_cast<double>(moment_at(now_).need) + (scale_ * rise), most));
 }
 
 void Forecast::forget_old() {
-  const auto is_old = [&](const auto& each) { return each.second.time + kForecast.memory < now_; };
-  std::erase_if(visits_, is_old);
-  std::erase_if(uses_, is_old);
+  const Tick oldest = surplus(now_, kForecast.memory);
+  std::erase_if(visits_, [&](const auto& each) { return each.second < oldest; });
+  std::erase_if(uses_, [&](const auto& each) { return each.second.time < oldest; });
   if (trails_.size() > kForecast.most_threads) trails_.clear();
 }
 

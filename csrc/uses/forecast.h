@@ -57,6 +57,8 @@ class Forecast {
   [[nodiscard]] std::optional<Next> after(Key use) const;
   /// The highest need that is expected within so many events.
   [[nodiscard]] Bytes peak(Tick events) const;
+  /// The part of that which is taken in the last few events before it, as by a loss.
+  [[nodiscard]] Bytes climb(Tick events) const;
 
   /// A *step* is the longest round of places that the job repeats. Zero until there has been one.
   [[nodiscard]] Tick step_length() const { return step_length_; }
@@ -70,16 +72,20 @@ class Forecast {
     Key anchor = 0;
     Key place = 0;
   };
-  struct Visit {
+  struct Moment {
+    Key place = 0;
+    Bytes need = 0;
     Bytes taken = 0;
-    Tick time = 0;
   };
   struct Lesson {
     Next next;
     Tick time = 0;
   };
 
-  void note_need(Bytes need);
+  [[nodiscard]] const Moment& moment_at(Tick time) const;
+  /// When the need was highest, within so many events of the last time in this place.
+  [[nodiscard]] std::optional<Tick> time_of_peak(Tick events) const;
+  void remember(const Moment& moment);
   void note_ratio(double ratio);
   void note_return(Tick interval);
   void forget_old();
@@ -87,12 +93,12 @@ class Forecast {
   Tick now_ = 0;
   Key place_ = 0;
   std::unordered_map<std::thread::id, Trail> trails_;
-  std::unordered_map<Key, Visit> visits_;
+  std::unordered_map<Key, Tick> visits_;  ///< The latest to each place.
   std::unordered_map<Key, Lesson> uses_;
 
-  std::vector<Bytes> needs_;  ///< A ring, with the need after each of the latest events.
-  std::vector<Bytes> peaks_;  ///< Of each group of those.
-  Tick lag_ = 0;              ///< The job was in the same place so many events ago.
+  std::vector<Moment> moments_;  ///< A ring, with one for each of the latest events.
+  std::vector<Tick> peaks_;      ///< When the need was highest in each group of those.
+  Tick lag_ = 0;                 ///< The job was in the same place so many events ago.
   /// The latest allocations' sizes over those of then, and the median of that.
   std::array<double, 9> ratios_{1, 1, 1, 1, 1, 1, 1, 1, 1};
   double scale_ = 1;

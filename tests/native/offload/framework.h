@@ -116,7 +116,9 @@ class Framework : public Gate {
   [[nodiscard]] std::unique_ptr<Holder> hold(void* storage) override {
     return std::make_unique<Held>(*this, *static_cast<const std::weak_ptr<Storage>*>(storage));
   }
-  [[nodiscard]] bool may_know(Address block) override { return known_.contains(block); }
+  [[nodiscard]] bool may_know(const void* /*storage*/, Address block) override {
+    return known_.contains(block);
+  }
   [[nodiscard]] std::vector<Address> workspaces() override { return kept_by_libraries; }
 
   std::shared_ptr<SimDriver> device;

@@ -70,6 +70,18 @@ TEST(only_the_overflow_of_activations_moves_and_a_settled_step_makes_no_driver_c
   EXPECT(after.driver_calls() == before.driver_calls() && after.host_waits == before.host_waits);
 }
 
+TEST(a_place_that_comes_round_within_a_step_does_not_mislead_the_forecast) {
+  Forecast forecast;
+  for (int step = 0; step < 3; ++step) {
+    for (Forecast::Key layer = 1; layer <= 20; ++layer) forecast.advance({1, layer, layer * kMiB});
+    // One gradient is added to in every layer, and so becomes the anchor of them all.
+    for (Bytes layer = 20; layer > 0; --layer) {
+      forecast.advance({2, 100, layer * kMiB});
+      EXPECT(step < 2 || forecast.peak(layer - 1) == layer * kMiB);
+    }
+  }
+}
+
 TEST(copies_start_before_they_are_needed) {
   Job job(64 * kMiB);
   const Tensors weights = job.load(48);
