@@ -36,7 +36,9 @@ def test_the_transformers_trainer_and_peft(bench, tmp_path, is_lora):
         return [torch.tensor(each["loss"]) for each in trainer.state.log_history if "loss" in each]
 
     peft = pytest.importorskip("peft")
-    assert bench.compare(job, 0.75)[-1].offloaded_activation_bytes > 0
+    bench.settings["recompute"] = "auto"
+    last = bench.compare(job, 0.75)[-1]
+    assert last.offloaded_activation_bytes + last.dropped_bytes > 0
 
 
 def test_lightning(bench):
@@ -95,6 +97,9 @@ def test_distributed_data_parallel(bench, tmp_path, make):
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     try:
-        assert bench.compare(job, 0.75)[-2].host_bytes > 0
+        bench.settings["recompute"] = "auto"
+        stats = bench.compare(job, 0.6)
+        assert stats[-2].host_bytes > 0
+        assert any(each.recompute_step_bytes for each in stats) == (make is jobs.deep)
     finally:
         torch.distributed.destroy_process_group()

@@ -1,6 +1,29 @@
 #include "offload/tape.h"
 
 namespace torch_pool {
+namespace {
+
+template <typename Test>
+std::optional<Chain> walk(const Tracked& tensor, const Test& is_source) {
+  Chain chain{{tensor.value->entry}, {}};
+  for (std::size_t next = 0; next < chain.entries.size(); ++next) {
+    const TapeEntry& entry = *chain.entries[next];
+    if (entry.stream != tensor.owner || next == kRecompute.longest_chain) return std::nullopt;
+    for (const TapeEntry::Input& input : entry.inputs) {
+      if (!input.value) continue;
+      if (is_source(*input.value)) {
+        add_once(chain.sources, input.value->tensor);
+      } else if (input.value->entry) {
+        add_once(chain.entries, input.value->entry);
+      } else {
+        return std::nullopt;
+      }
+    }
+  }
+  return chain;
+}
+
+}  // namespace
 
 std::shared_ptr<Value> Tape::value_of(Tracked& tensor) {
   if (tensor.is_exposed || !tensor.holder) return nullptr;
@@ -38,27 +61,17 @@ void Tape::record(Call& call, std::span<const Operand> results) {
 
 std::optional<Chain> Tape::chain_to(const Tracked& tensor, bool asks_holders) {
   if (!has_made(tensor)) return std::nullopt;
-  Chain chain{{tensor.value->entry}, {}};
-  for (std::size_t next = 0; next < chain.entries.size(); ++next) {
-    const std::shared_ptr<TapeEntry> entry = chain.entries[next];
-    if (entry->stream != tensor.owner || next == kRecompute.longest_chain) return std::nullopt;
-    for (const TapeEntry::Input& input : entry->inputs) {
-      if (!input.value) continue;
-      Tracked* const source = input.value->tensor;
-      const bool is_there =
-          source != nullptr && (!asks_holders || source->calls > 0 || source->holder->is_marked());
-      // As a source it would have to stay, and take the room that the dropped tensor leaves.
-      const bool is_going = is_there && source->next && !source->is_used_again();
-      if (is_there && !(is_going && input.value->entry)) {
-        add_once(chain.sources, source);
-      } else if (input.value->entry) {
-        add_once(chain.entries, input.value->entry);
-      } else {
-        return std::nullopt;
-      }
-    }
-  }
-  return chain;
+  const auto is_there = [&](const Value& value) {
+    const Tracked* source = value.tensor;
+    return source != nullptr && (!asks_holders || source->calls > 0 || source->holder->is_marked());
+  };
+  // One that is about to be freed would have to stay, and take the room that this one leaves.
+  const auto will_stay = [&](const Value& value) {
+    return is_there(value) &&
+           (!value.entry || !value.tensor->next || value.tensor->is_used_again());
+  };
+  std::optional<Chain> chain = walk(tensor, will_stay);
+  return chain ? chain : walk(tensor, is_there);
 }
 
 void Tape::note_direction(bool is_backward) {

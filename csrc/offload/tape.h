@@ -62,9 +62,8 @@ class Tape {
   /// if the call has made it, or has written it in place.
   void record(Call& call, std::span<const Operand> results);
 
-  /// Empty if the tape does not lead to it, or only from afar. It goes past tensors that will be
-  /// freed before their next use. With `asks_holders`, it goes past tensors that have just been
-  /// freed, or whose pointers have just been taken.
+  /// Empty if the tape does not lead to it, or only from afar. With `asks_holders`, it goes past
+  /// tensors that have just been freed, or whose pointers have just been taken.
   [[nodiscard]] static std::optional<Chain> chain_to(const Tracked& tensor, bool asks_holders);
 
   // Entries hold copies of small tensors, so a result that the program keeps must not keep them

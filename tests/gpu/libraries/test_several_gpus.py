@@ -11,7 +11,7 @@ from support import ROOT, run
 
 from torch_pool._core.gpus import gpu_count
 
-ON_ONE_GPU = ["ddp", "fsdp", "offloaded_fsdp", "captured_all_reduce"]
+ON_ONE_GPU = ["ddp", "fsdp", "offloaded_fsdp", "recomputed_fsdp", "captured_all_reduce"]
 STARTS = {
     "stock": ({"TORCH_POOL": "0"}, []),
     "early": ({"TORCH_POOL": "slack=0"}, []),

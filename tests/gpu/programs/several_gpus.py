@@ -37,9 +37,13 @@ def churn(turn, device=DEVICE):
     del pieces
 
 
-def train(distribute):
+def wide():
+    return nn.Sequential(nn.Linear(1024, 1024), nn.GELU())
+
+
+def train(distribute, layer=wide):
     torch.manual_seed(0)
-    layers = (nn.Sequential(nn.Linear(1024, 1024), nn.GELU()) for _ in range(4))
+    layers = (layer() for _ in range(4))
     model = distribute(nn.Sequential(*layers).to(DEVICE))
     optimizer = torch.optim.AdamW(model.parameters())
     torch.manual_seed(1 + RANK)
@@ -57,30 +61,41 @@ def ddp():
     return train(nn.parallel.DistributedDataParallel)
 
 
-def fsdp():
+def fsdp(layer=wide):
     def shard(model):
         mesh = init_device_mesh("cuda", (RANKS,))
         for module in (*model, model):
             fully_shard(module, mesh=mesh)
         return model
 
-    return train(shard)
+    return train(shard, layer)
+
+
+def under_a_budget(steps, size, figure):
+    if not torch_pool.is_enabled():
+        yield from steps
+        return
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch_pool.enable(offload="4GiB", budget=torch.cuda.memory_reserved() + size)
+    total = 0
+    for loss in steps:
+        total += getattr(torch_pool.stats(), figure)
+        yield loss
+    assert total > 0
+    torch_pool.enable(offload="off", budget="off")
 
 
 def offloaded_fsdp():
     """The budget leaves no room for the shards and their state beside a batch."""
-    if not torch_pool.is_enabled():
-        yield from fsdp()
-        return
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch_pool.enable(offload="4GiB", budget=torch.cuda.memory_reserved() + 140 * MIB)
-    offloaded = 0
-    for loss in fsdp():
-        offloaded += torch_pool.stats().offloaded_weight_bytes
-        yield loss
-    assert offloaded > 0
-    torch_pool.enable(offload="off", budget="off")
+    return under_a_budget(fsdp(), 140 * MIB, "offloaded_weight_bytes")
+
+
+def recomputed_fsdp():
+    def layer():
+        return nn.Sequential(nn.Linear(1024, 1024), *(nn.Softsign() for _ in range(3)))
+
+    return under_a_budget(fsdp(layer), 240 * MIB, "recompute_step_bytes")
 
 
 def captured_all_reduce():
