@@ -84,7 +84,7 @@ def unlimited(job: Job) -> tuple[float, int]:
     return timed(job.step, 1, 2), torch.cuda.max_memory_allocated()
 
 
-def _training(build: _Builder, ratios: tuple[float, ...], rivals: tuple[str, ...]) -> _Figures:
+def _training(build: _Builder, ratios: tuple[float, ...], has_rival: bool = False) -> _Figures:
     job = built(build)
     unit, need = unlimited(job)
     rows = {}
@@ -93,13 +93,8 @@ def _training(build: _Builder, ratios: tuple[float, ...], rivals: tuple[str, ...
         for ratio in ratios:
             torch_pool.enable(budget=int(need / ratio))
             rows[f"needs {ratio} times the budget"] = _row(job.step, unit, _settling(unit))
-    torch_pool.enable(budget=int(need / ratios[-1]))
-    if "checkpointing" in rivals:
-        job.models[0].gradient_checkpointing_enable({"use_reentrant": False})
-        torch.cuda.empty_cache()
-        rows["checkpointing instead"] = _row(job.step, unit, 1)
-        job.models[0].gradient_checkpointing_disable()
-    if "save_on_cpu" in rivals:
+    if has_rival:
+        torch_pool.enable(budget=int(need / ratios[-1]))
         with torch.autograd.graph.save_on_cpu(pin_memory=True):
             rows["`save_on_cpu` instead"] = _row(job.step, unit, 1)
         torch._C._host_emptyCache()
@@ -204,11 +199,9 @@ def _largest_fast_batch(bench: Bench, allocator: str, full_speed: Callable[[int]
 def _measurements() -> dict[str, Callable[[], _Figures]]:
     training = functools.partial(functools.partial, _training)
     return {
-        "GPT-2 medium": training(
-            oversized.gpt2_medium, (1.1, 1.25), ("checkpointing", "save_on_cpu")
-        ),
-        "LoRA": training(oversized.lora, (1.1, 1.25, 1.5), ("checkpointing",)),
-        "Checkpointed": training(oversized.checkpointed, (1.1, 1.25, 1.5), ()),
+        "GPT-2 medium": training(oversized.gpt2_medium, (1.1,), has_rival=True),
+        "LoRA": training(oversized.lora, (1.1,)),
+        "Checkpointed": training(oversized.checkpointed, (1.1, 1.25, 1.5)),
         "Inference": _inference_rows,
         "Pipeline": _pipeline,
     }
