@@ -24,10 +24,6 @@ struct Runtime {
   std::function<void(Seconds)> pause = [](Seconds time) { std::this_thread::sleep_for(time); };
   /// Called before a series of pauses. Its result is kept until the last of them is over.
   std::function<std::shared_ptr<void>()> begin_waiting = [] { return nullptr; };
-  /// Runs a step while no other thread of the program can use the device. False, without running
-  /// it, if that cannot be made sure of.
-  std::function<bool(const std::function<void()>&)> hold_other_threads =
-      [](const std::function<void()>&) { return false; };
   /// Runs a step that may wait, and lets the language's other threads run meanwhile.
   std::function<void(const std::function<void()>&)> let_others_run =
       [](const std::function<void()>& step) { step(); };

@@ -1,6 +1,7 @@
 #include "cooperation/releaser.h"
 
 #include "base/on_exit.h"
+#include "uses/turnstile.h"
 
 namespace torch_pool {
 namespace {
@@ -76,14 +77,14 @@ bool Releaser::while_untouched(const std::function<void()>& step) {
     step();
     return true;
   }
-  // Queued work may need the other threads, so it is waited for before they are held up.
-  bool is_idle = false;
-  pool_.driver().attempt([&] { is_idle = pool_.synchronize(); });
-  for (Deadline deadline(runtime_, kCooperation.busy_moment); is_idle;) {
-    if (runtime_.hold_other_threads(step)) return true;
-    if (!deadline.wait()) break;
-  }
-  return false;
+  bool has_run = false;
+  runtime_.let_others_run([&] {
+    // Queued work may need the other threads, so it is waited for before they are held up.
+    bool is_idle = false;
+    pool_.driver().attempt([&] { is_idle = pool_.synchronize(); });
+    has_run = is_idle && turnstile::alone([&] { return runtime_.while_others_sleep(step); });
+  });
+  return has_run;
 }
 
 bool Releaser::admit(const JobStatus& self) {

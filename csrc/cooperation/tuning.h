@@ -62,8 +62,6 @@ struct CooperationTuning {
   /// Another program may take the room while evicted memory is on its way back.
   int tries_to_bring_back = 3;
   Ms between_tries_to_bring_back{5000};
-  /// A thread that mostly waits, such as a data loader's, may be busy for this long.
-  Ms busy_moment{200};
 
   // Learning a job's steps
 

@@ -33,15 +33,11 @@ Runtime python_runtime();
 /// Its `begin_waiting` and `pause`.
 std::shared_ptr<void> begin_interruptible_wait();
 void interruptible_sleep(Seconds time);
-/// Its `hold_other_threads` and `team`.
-bool hold_other_threads(const std::function<void()>& step);
+/// Its `team`.
 std::uint64_t distributed_team();
 /// Its `let_others_run` and `while_others_sleep`.
 void let_others_run(const std::function<void()>& step);
 bool while_others_sleep(const std::function<void()>& step);
-/// Runs a step during which this thread must keep the GIL, and says whether it is inside one.
-void hold_gil_during(const std::function<void()>& step);
-bool is_holding_other_threads();
 
 /// Ends the trace that the pool is recording, if any, and begins one in `path`, if given.
 void record_trace(Pool& pool, const std::optional<std::string>& path);

@@ -68,7 +68,6 @@ Runtime python_runtime() {
   };
   runtime.pause = interruptible_sleep;
   runtime.begin_waiting = begin_interruptible_wait;
-  runtime.hold_other_threads = hold_other_threads;
   runtime.let_others_run = let_others_run;
   runtime.while_others_sleep = while_others_sleep;
   runtime.team = distributed_team;

@@ -6,6 +6,7 @@
 
 #include <fstream>
 
+#include "base/on_exit.h"
 #include "python/bindings.h"
 
 namespace py = pybind11;
@@ -20,6 +21,8 @@ struct SleepTuning {
   std::chrono::microseconds nap{200};
 };
 constexpr SleepTuning kSleep;
+
+thread_local bool holds_other_threads = false;
 
 /// One that has ended counts too.
 bool is_asleep(unsigned long thread) {
@@ -51,8 +54,7 @@ std::vector<unsigned long> other_threads() {
 }  // namespace
 
 void let_others_run(const std::function<void()>& step) {
-  if (Py_IsInitialized() == 0 || PyGILState_Check() == 0 || is_holding_other_threads())
-    return step();
+  if (Py_IsInitialized() == 0 || PyGILState_Check() == 0 || holds_other_threads) return step();
   const py::gil_scoped_release released;
   step();
 }
@@ -67,7 +69,9 @@ bool while_others_sleep(const std::function<void()>& step) {
       std::erase_if(awake, is_asleep);
     }
   }
-  hold_gil_during(step);
+  holds_other_threads = true;
+  const OnExit let_go([] { holds_other_threads = false; });
+  step();
   return true;
 }
 

@@ -67,10 +67,23 @@ def test_ranks_of_one_job_lend_but_never_wait_for_each_other(tenant):
         second.run("rise(64)")
 
 
-def test_a_job_is_not_moved_while_another_of_its_threads_may_use_the_memory(tenant):
-    busy_thread = "threading.Thread(target=time.sleep, args=[1000], daemon=True).start()"
-    idle_thread = "threading.Thread(target=threading.Event().wait, daemon=True).start()"
-    busy, idle = tenant(f"{busy_thread}; rise(104)"), tenant(f"{idle_thread}; rise(104)")
+def test_a_job_is_moved_beside_threads_that_sleep_but_not_beside_one_in_native_code(tenant):
+    busy_thread = """
+    import hashlib
+    arguments = "sha256", b"", b"", 2**31 - 1
+    threading.Thread(target=hashlib.pbkdf2_hmac, args=arguments, daemon=True).start()
+    rise(104)
+    """
+    idle_threads = """
+    from multiprocessing.pool import ThreadPool
+    def count():
+        while True:
+            time.sleep(random.random() / 100)
+    threading.Thread(target=count, daemon=True).start()
+    workers = ThreadPool(2)
+    rise(104)
+    """
+    busy, idle = tenant(busy_thread), tenant(idle_threads)
     code = "rise(104); fall(208); result = torch_pool.stats(device).host_bytes > 0"
     idle.start(code)
     soon(lambda: is_waiting(idle))

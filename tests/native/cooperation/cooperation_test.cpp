@@ -21,7 +21,7 @@ struct Tenant {
     Settings settings{.cooperate = true};
     change(settings);
     Runtime runtime;
-    runtime.hold_other_threads = [=](const std::function<void()>& step) {
+    runtime.while_others_sleep = [=](const std::function<void()>& step) {
       if (can_hold_threads) step();
       return can_hold_threads;
     };
