@@ -22,8 +22,9 @@ from benchmarks.torch.offloading import built, offloading, timed, unlimited
 
 RATIOS = (1.25, 1.5, 2)
 JOBS = layered.TUNED_ON | layered.HELD_OUT
-# Compiling takes longer than all the rest, so only these have that rival.
-_COMPILED = ("GPT-2 medium", "Llama 1B")
+# Compiling takes longer than all the rest, so only one job has that rival. For the Llama, PyTorch
+# 2.11 fails on a budget, because it cannot count the operations of grouped attention.
+_COMPILED = ("GPT-2 medium",)
 _Rows = dict[str, dict[str, float | str | None]]
 
 
