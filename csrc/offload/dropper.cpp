@@ -113,6 +113,16 @@ Tracked* Dropper::drop_ranked(double highest_price, Forecast::Tick gap) {
   return nullptr;
 }
 
+Tracked* Dropper::drop_from_nearest_sources(std::span<Tracked* const> tensors, bool at_any_cost) {
+  if (pool_.captures().any()) return nullptr;
+  for (Tracked* tensor : tensors) {
+    std::optional<Chain> chain = Tape::shortest_chain_to(*tensor, true);
+    if (!chain || (!at_any_cost && joins_too_much(*tensor, *chain))) continue;
+    if (drop(*tensor, *std::move(chain))) return tensor;
+  }
+  return nullptr;
+}
+
 bool Dropper::joins_too_much(Tracked& tensor, const Chain& chain) {
   const Bytes most = pool_.room().read().usable / kRecompute.room_per_burst;
   std::vector<Tracked*> group{&tensor};

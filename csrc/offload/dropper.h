@@ -36,6 +36,10 @@ class Dropper {
   [[nodiscard]] Tracked* dearest(Forecast::Tick soonest);
   /// Of those that are not needed within `gap` events. Null if there is none.
   Tracked* drop_cheapest(double highest_price, Forecast::Tick gap);
+  /// The last resort, for when the forecast misleads, as in a graph that is used twice. It takes
+  /// the first that can go. With `at_any_cost`, much may have to be made again at once.
+  [[nodiscard]] Tracked* drop_from_nearest_sources(std::span<Tracked* const> tensors,
+                                                   bool at_any_cost);
 
   /// A dropped tensor has been made again, or is gone. Returns the sources that it had.
   std::vector<Tracked*> let_go(Tracked& tensor);

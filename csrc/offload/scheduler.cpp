@@ -221,18 +221,26 @@ Tracked* Scheduler::furthest() const {
 Bytes Scheduler::drop_any(Forecast::Tick gap) {
   constexpr double kAnyPrice = std::numeric_limits<double>::infinity();
   if (const Bytes dropped = drop(kAnyPrice, gap); dropped > 0 || gap > 0) return dropped;
+  std::vector<Tracked*> all;
   for (const Queue* queue : {&resident_, &unknown_}) {
-    for (const auto& [order, tensor] : *queue) dropper_.rank(*tensor);
+    for (const auto& [order, tensor] : *queue) all.push_back(tensor);
   }
-  return drop(kAnyPrice, gap);
+  for (Tracked* tensor : all) dropper_.rank(*tensor);
+  if (const Bytes dropped = drop(kAnyPrice, gap); dropped > 0 || !recomputes()) return dropped;
+  Tracked* tensor = dropper_.drop_from_nearest_sources(all, false);
+  if (tensor == nullptr && !means_.host) tensor = dropper_.drop_from_nearest_sources(all, true);
+  return tensor != nullptr ? note_dropped(*tensor) : 0;
 }
 
 Bytes Scheduler::drop(double highest_price, Forecast::Tick gap) {
   Tracked* const tensor = recomputes() ? dropper_.drop_cheapest(highest_price, gap) : nullptr;
-  if (tensor == nullptr) return 0;
-  unlist(*tensor);
-  note_dependents(tensor->chain->sources);
-  return tensor->size;
+  return tensor != nullptr ? note_dropped(*tensor) : 0;
+}
+
+Bytes Scheduler::note_dropped(Tracked& tensor) {
+  unlist(tensor);
+  note_dependents(tensor.chain->sources);
+  return tensor.size;
 }
 
 /// If the host has no room, it stays listed.

@@ -103,6 +103,7 @@ class Scheduler {
   Bytes drop_cheap(Forecast::Tick gap) { return drop(1, gap); }
   Bytes drop_any(Forecast::Tick gap);
   Bytes drop(double highest_price, Forecast::Tick gap);
+  Bytes note_dropped(Tracked& tensor);
 
   Pool& pool_;
   const Forecast& forecast_;

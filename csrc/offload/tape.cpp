@@ -3,6 +3,11 @@
 namespace torch_pool {
 namespace {
 
+bool is_there(const Value& value, bool asks_holder) {
+  const Tracked* source = value.tensor;
+  return source != nullptr && (!asks_holder || source->calls > 0 || source->holder->is_marked());
+}
+
 template <typename Test>
 std::optional<Chain> walk(const Tracked& tensor, const Test& is_source) {
   Chain chain{{tensor.value->entry}, {}};
@@ -61,17 +66,17 @@ void Tape::record(Call& call, std::span<const Operand> results) {
 
 std::optional<Chain> Tape::chain_to(const Tracked& tensor, bool asks_holders) {
   if (!has_made(tensor)) return std::nullopt;
-  const auto is_there = [&](const Value& value) {
-    const Tracked* source = value.tensor;
-    return source != nullptr && (!asks_holders || source->calls > 0 || source->holder->is_marked());
-  };
   // One that is about to be freed would have to stay, and take the room that this one leaves.
-  const auto will_stay = [&](const Value& value) {
-    return is_there(value) &&
+  std::optional<Chain> chain = walk(tensor, [&](const Value& value) {
+    return is_there(value, asks_holders) &&
            (!value.entry || !value.tensor->next || value.tensor->is_used_again());
-  };
-  std::optional<Chain> chain = walk(tensor, will_stay);
-  return chain ? chain : walk(tensor, is_there);
+  });
+  return chain ? chain : shortest_chain_to(tensor, asks_holders);
+}
+
+std::optional<Chain> Tape::shortest_chain_to(const Tracked& tensor, bool asks_holders) {
+  if (!has_made(tensor)) return std::nullopt;
+  return walk(tensor, [&](const Value& value) { return is_there(value, asks_holders); });
 }
 
 void Tape::note_direction(bool is_backward) {

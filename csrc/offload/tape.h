@@ -64,7 +64,11 @@ class Tape {
 
   /// Empty if the tape does not lead to it, or only from afar. With `asks_holders`, it goes past
   /// tensors that have just been freed, or whose pointers have just been taken.
+  /// It prefers sources that the forecast says will stay.
   [[nodiscard]] static std::optional<Chain> chain_to(const Tracked& tensor, bool asks_holders);
+  /// The same from the nearest sources, whatever the forecast says.
+  [[nodiscard]] static std::optional<Chain> shortest_chain_to(const Tracked& tensor,
+                                                              bool asks_holders);
 
   // Entries hold copies of small tensors, so a result that the program keeps must not keep them
   // all.
