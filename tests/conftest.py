@@ -5,13 +5,19 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, run
+from support import ROOT, compile_against_torch, run
 
 import torch_pool
 from torch_pool._core import devices
 
 pytest.register_assert_rewrite(
-    "memory_cases", "offload_cases", "offload_libraries", "peak_cases", "recompute_cases"
+    "eviction_cases",
+    "memory_cases",
+    "pause_cases",
+    "offload_cases",
+    "offload_libraries",
+    "peak_cases",
+    "recompute_cases",
 )
 
 
@@ -60,6 +66,13 @@ def pretend_gpu(monkeypatch):
 def slow(request):
     if not request.config.getoption("--slow"):
         pytest.skip("needs --slow")
+
+
+@pytest.fixture(scope="session")
+def cpu_allocator(tmp_path_factory):
+    """For `cpu_tensors_on`."""
+    output = tmp_path_factory.mktemp("allocator") / "cpu.so"
+    return str(compile_against_torch(ROOT / "tests/cpu_allocator.cpp", output))
 
 
 @pytest.fixture(scope="session")

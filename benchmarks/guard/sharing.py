@@ -1,8 +1,10 @@
-"""Jobs that share a GPU: lending, taking turns, whole models in turn, and the cost when alone."""
+"""Jobs that share a GPU: lending, turns, whole models, long lines, and the cost when alone."""
 
 import os
+import signal
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -23,6 +25,8 @@ _ROUNDS_OF_PEAKS = 3
 _PEAKS_AT_ONCE = 12
 _SWITCHES = 6
 _PAIRS_ALONE = 64
+_SWEEP, _STEPS = 16, 32
+_LINE = 32
 
 _resident: Any = None  # In each child process, its `Tenant` or `Ballast`.
 
@@ -55,7 +59,9 @@ class Cases:
         self._kind, self._context = kind, context
 
     @contextmanager
-    def _tenants(self, count: int, room: float, cooperate: bool = True) -> Iterator[list[_Process]]:
+    def _tenants(
+        self, count: int, room: float, cooperate: bool = True, warms_up: bool = False
+    ) -> Iterator[list[_Process]]:
         recipes: list[tuple[object, ...]] = [(Tenant, self._kind, room, cooperate)] * count
         recipes += [(Ballast,)] * (self._kind is Gpu)
         with ExitStack() as stack:
@@ -65,6 +71,8 @@ class Cases:
             ]
             for process in processes:
                 process.started.result()
+            for step in [each.start("train", 1) for each in processes[:count] if warms_up]:
+                step.result()
             for ballast in processes[count:]:
                 ballast.call("leave", room)
             yield processes[:count]
@@ -91,9 +99,46 @@ class Cases:
 
     def models(self) -> Iterator[tuple[str, Runs]]:
         with self._tenants(2, _ROOM_FOR_MODELS) as jobs:
-            waits = [jobs[turn % 2].call("use_model") for turn in range(2 + _SWITCHES)]
-        yield "Two models of 20 GiB in 24: seconds for the first switch", waits[2:3]
-        yield "Seconds for each later switch", waits[3:]
+            for job in jobs:
+                job.call("load_model")
+            alone = min(jobs[1].call("answer") for _ in range(3))
+            waits = [jobs[turn % 2].call("answer") - alone for turn in range(_SWITCHES)]
+        yield "Two servers of 20 GiB in 24: seconds that the first switch adds", waits[:1]
+        yield "Seconds that each later switch adds", waits[1:]
+
+    def sweep(self) -> Iterator[tuple[str, Runs]]:
+        """Each has taken a step before, so that loading kernels is no part of any time."""
+        with self._tenants(1, _ROOM_FOR_MODELS, cooperate=False) as (job,):
+            losses, alone, peak = [job.call("train", steps) for steps in (1, _STEPS)][1]
+        with self._tenants(_SWEEP, 3.5 * peak, warms_up=True) as jobs:
+            killed, stopped = (job.call("pid") for job in jobs[:2])
+            start = time.perf_counter()
+            running = [job.start("train", _STEPS) for job in jobs]
+            time.sleep(alone / 2)
+            os.kill(killed, signal.SIGKILL)
+            os.kill(stopped, signal.SIGSTOP)
+            try:
+                same = [each.result()[0] == losses for each in running[2:]]
+            finally:
+                seconds = time.perf_counter() - start
+                os.kill(stopped, signal.SIGKILL)
+        name = "16 training jobs in room for 3, one killed and one stopped"
+        yield f"{name}: those with the same losses as alone", [sum(same)]
+        yield "Their time over the sum of the 14 times alone", [seconds / (len(same) * alone)]
+
+    def line(self) -> Iterator[tuple[str, Runs]]:
+        with self._tenants(_LINE + 1, _ROOM_FOR_PEAKS) as (holder, *jobs):
+            holder.call("hold_turn")
+            for job in jobs:
+                job.call("get_in_line")
+            time.sleep(1)
+            start, before = time.perf_counter(), sum(job.call("processor_seconds") for job in jobs)
+            time.sleep(3)
+            used = sum(job.call("processor_seconds") for job in jobs) - before
+            cores = used / (time.perf_counter() - start)
+            for job in jobs:
+                os.kill(job.call("pid"), signal.SIGKILL)
+        yield "Cores that 32 jobs in line take", [cores]
 
     def alone(self) -> Iterator[tuple[str, Runs]]:
         with self._tenants(1, _ROOM_FOR_MODELS) as (job,):
@@ -110,7 +155,7 @@ def measure(kind: type[Gpu], context: BaseContext) -> Table:
         tempfile.TemporaryDirectory(dir="/tmp") as folder,
         mock.patch.dict(os.environ, TORCH_POOL_TEST_FOLDER=folder),
     ):
-        for case in (cases.peaks, cases.alone, cases.models):
+        for case in (cases.peaks, cases.alone, cases.models, cases.sweep, cases.line):
             for name, runs in case():
                 print(f"{name}: {runs}", flush=True)
                 rows[name] = {"Measured": runs}

@@ -1,11 +1,15 @@
 """What the processes of the `sharing` benchmark do, on a GPU or on the simulated device."""
 
+import os
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import torch_pool
 from benchmarks.harness.device import is_out_of_memory
@@ -24,11 +28,13 @@ class Gpu:
     device: torch_pool.SimulatedDevice | None = None
 
     def __init__(self, room: float, cooperates: bool) -> None:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch_pool.enable(cooperate=cooperates)
         # The context and its kernels take their memory before the room is measured out.
         blocks = [self.block(MIB)]
         self.work(blocks, 1)
         self.value_of(blocks[0])
+        self.read(blocks)
         blocks.clear()
         torch.cuda.empty_cache()
 
@@ -43,6 +49,28 @@ class Gpu:
 
     def value_of(self, block: Any) -> int:
         return int(block[-1].item())
+
+    def read(self, blocks: list[Any]) -> set[int]:
+        """The highest value in each."""
+        return set(torch.stack([block.max() for block in blocks]).tolist())
+
+    def train(self, steps: int) -> list[float]:
+        """The losses of a small language model, whose batches come from two workers."""
+        torch.manual_seed(0)
+        torch.use_deterministic_algorithms(True)
+        data = TensorDataset(torch.randint(8000, (steps * 16, 512)))
+        with torch.device("cuda"):
+            layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(768, 12, batch_first=True), 6)
+            model = nn.Sequential(nn.Embedding(8000, 768), layers, nn.Linear(768, 8000))
+        optimizer, losses = torch.optim.AdamW(model.parameters()), []
+        for (batch,) in DataLoader(data, 16, num_workers=2):
+            tokens = batch.cuda()
+            loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+            torch.autograd.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return losses
 
     def new_step(self) -> Callable[[], object]:
         layer = torch.nn.TransformerEncoderLayer(512, 8, batch_first=True, device="cuda")
@@ -81,6 +109,16 @@ class Simulated(Gpu):
         block.copy_linear_to_host(value)
         return value[0]
 
+    def read(self, blocks: list[Any]) -> set[int]:
+        self.block(MIB)  # Memory by hand passes no gate, so only a request brings it back.
+        return {self.value_of(block) for block in blocks}
+
+    def train(self, steps: int) -> list[float]:
+        weights = [self.block(self.gibibyte)]
+        for _ in range(steps // 8):
+            self.work([*weights, *(self.block(self.gibibyte) for _ in range(3))], 5)
+        return [self.value_of(weights[0])]
+
     def new_step(self) -> Callable[[], object]:
         return lambda: self.work([self.block(MIB) for _ in range(16)], 1)
 
@@ -89,7 +127,7 @@ class Tenant:
     def __init__(self, kind: type[Gpu], room: float, cooperates: bool) -> None:
         self._gpu = kind(room, cooperates)
         self._model: list[Any] = []
-        self._turns = 0
+        self._turn = torch_pool.turn(self._gpu.device)
 
     def _blocks(self, gibibytes: int) -> list[Any]:
         size = self._gpu.gibibyte // _BLOCKS_PER_GIB
@@ -115,16 +153,38 @@ class Tenant:
             return None
         return time.perf_counter() - start
 
-    def use_model(self) -> float:
-        """The seconds until the turn begins. The first turn loads the model."""
+    def load_model(self) -> None:
+        self._model = self._blocks(MODEL_GIB)
+        self._gpu.work(self._model, 7)
+
+    def answer(self) -> float:
+        """The seconds for a request that reads all weights."""
         start = time.perf_counter()
-        with torch_pool.turn(self._gpu.device):
-            waited = time.perf_counter() - start
-            self._model = self._model or self._blocks(MODEL_GIB)
-            self._gpu.work(self._model, 1)
-            self._turns += 1
-            self._check(self._model, self._turns)
-        return waited
+        if self._gpu.read(self._model) != {7}:
+            raise RuntimeError("a block lost its contents")
+        return time.perf_counter() - start
+
+    def train(self, steps: int) -> tuple[list[float], float, float]:
+        """The losses, the seconds and the peak in GiB. As a script that ends, it keeps nothing."""
+        start = time.perf_counter()
+        with torch_pool.track(device=self._gpu.device) as scope:
+            losses = self._gpu.train(steps)
+        torch_pool.guard(self._gpu.device).empty_cache()
+        return losses, time.perf_counter() - start, scope.peak_bytes / self._gpu.gibibyte
+
+    def hold_turn(self) -> None:
+        self._turn.__enter__()
+        self._model = self._blocks(PEAK_GIB)
+
+    def get_in_line(self) -> None:
+        size = PEAK_GIB * self._gpu.gibibyte
+        threading.Thread(target=self._gpu.block, args=[size], daemon=True).start()
+
+    def processor_seconds(self) -> float:
+        return time.process_time()
+
+    def pid(self) -> int:
+        return os.getpid()
 
     def costs_alone(self, pairs: int) -> dict[str, list[float]]:
         """For hits and for steps, the time with `cooperate` over the time without, by turns."""

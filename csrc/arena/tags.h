@@ -9,12 +9,6 @@ namespace torch_pool {
 /// Names a region. Equal names have one tag, which lives as long as the process. Null is no region.
 using Tag = const std::string*;
 
-/// A pause or resume that cannot be done now, or a request for memory that is paused.
-class PauseError : public Error {
- public:
-  using Error::Error;
-};
-
 [[nodiscard]] Tag make_tag(const std::string& name);
 /// Throws `PauseError`, with the names that exist, unless `make_tag` has seen this one.
 [[nodiscard]] Tag find_tag(const std::string& name);

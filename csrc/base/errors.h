@@ -27,6 +27,12 @@ class DriverError : public Error {
   Cause cause_;
 };
 
+/// A pause or resume that cannot be done now, or a use of memory that is paused.
+class PauseError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// Memory other than a device's pool has run out: the host's, or that of a fixed pool.
 class Exhausted : public Error {
  public:

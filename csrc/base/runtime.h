@@ -7,6 +7,8 @@
 #include <thread>
 #include <utility>
 
+#include "base/errors.h"
+
 namespace torch_pool {
 
 using Seconds = std::chrono::duration<double>;
@@ -28,9 +30,13 @@ struct Runtime {
   std::function<void(const std::function<void()>&)> let_others_run =
       [](const std::function<void()>& step) { step(); };
   /// Runs a step while each of the language's other threads is asleep, and cannot go on with the
-  /// program. False, without running it, if one of them stays busy.
-  std::function<bool(const std::function<void()>&)> while_others_sleep =
-      [](const std::function<void()>& step) { return step(), true; };
+  /// program. False, without running it, if one of them stays busy in a call, unless `insists`.
+  std::function<bool(const std::function<void()>&, bool insists)> while_others_sleep =
+      [](const std::function<void()>& step, bool /*insists*/) { return step(), true; };
+  /// Throws the language's own error for a touch of paused memory, which passes through PyTorch.
+  std::function<void(const std::string&)> refuse_paused = [](const std::string& message) {
+    throw PauseError(message);
+  };
   /// A number that the ranks of one distributed job have in common. Zero for any other process.
   std::function<std::uint64_t()> team = [] { return 0; };
 };

@@ -1,6 +1,8 @@
 #include "cooperation/cooperation.h"
 
 #include "base/on_exit.h"
+#include "offload/offloader.h"
+#include "uses/turnstile.h"
 
 namespace torch_pool {
 namespace {
@@ -40,6 +42,16 @@ class Cooperation::LineLock {
   Cooperation& owner_;
   std::unique_lock<std::mutex> lock_;
 };
+
+Cooperation::Cooperation(Pool& pool, Scopes& scopes, Offloader& offloader, UseWatch& watch,
+                         const Runtime& runtime)
+    : pool_(pool),
+      offloader_(offloader),
+      runtime_(runtime),
+      state_(pool, scopes, watch, runtime.now),
+      releaser_(pool, state_, watch, runtime, [&offloader](const std::function<void()>& swap) {
+        return offloader.while_untouched(swap, Offloader::Urgency::low);
+      }) {}
 
 void Cooperation::follow_settings() {
   static std::atomic<bool> has_warned{false};
@@ -96,10 +108,14 @@ void Cooperation::shut_down() {
 std::optional<Seconds> Cooperation::listen() {
   if (is_stopping_) return std::nullopt;
   const std::shared_ptr<StatusFolder> folder = state_.folder();
-  const auto message = folder->socket().listen(is_asked_ ? kCooperation.post_interval_while_asked
-                                                         : kCooperation.post_interval);
+  const auto message = folder->socket().listen(is_followed_ ? kCooperation.post_interval_while_asked
+                                                            : kCooperation.post_interval);
+  if (message) ++wakeups_;
   if (message == WakeupSocket::Message::trim && cooperates_) releaser_.trim();
-  read_statuses(*folder);
+  // A job in line reads them itself, and has little to do for the others unless they wake it.
+  const JobStatus self = state_.refresh();
+  if (message || is_followed_ || self.phase != Phase::waiting || self.releasable > 0)
+    read_statuses(*folder);
   try {
     if (!folder->is_intact()) register_in_folder();
   } catch (const Error&) {
@@ -120,6 +136,8 @@ bool Cooperation::read_statuses(const StatusFolder& folder) {
   const JobStatus self = state_.learn(demands);
   has_neighbours_ = any || self.has(Flag::evicted);
   is_asked_ = demands(self).any_waits;
+  is_followed_ = is_asked_ && (demands(self).keep != kUnlimited ||
+                               (self.phase != Phase::waiting && !self.has(Flag::parked)));
   pool_.divert_hits(state_.wants_every_request());
   releaser_.respond(self, demands(self));
   return any;
@@ -134,11 +152,41 @@ void Cooperation::await_turn(const Need& need) {
   if (!has_neighbours_ || !is_active() || need.purpose == Purpose::reserve) return;
   const bool is_capturing = need.is_capturing || pool_.is_capturing();
   if (state_.may_pass(need.size, is_capturing) || need.size > state_.totals().limit) return;
-  LineLock line(*this);
-  line.take();
-  Waiter wait(parts(), past_, {.size = need.size, .is_capturing = is_capturing}, need.caller,
-              Seconds(pool_.settings().oom_timeout));
-  std::ignore = wait.run();  // If there is no room, the pool's own remedies may still find some.
+  const Settings settings = pool_.settings();
+  const WaitReason reason{
+      .size = need.size, .is_capturing = is_capturing, .can_do_without = pool_.means().host};
+  in_line([&] {
+    // The thread before it may have got the room for both.
+    if (need.size == 0 && !state_.should_wait_for_memory()) return;
+    Waiter wait(parts(), past_, reason, need.caller, Seconds(settings.oom_timeout));
+    // If there is no room, the pool's own remedies may still find some.
+    take_what_there_is(wait, wait.run(), need.caller);
+  });
+}
+
+void Cooperation::await_memory(const Caller& caller) {
+  if (!is_active() || !state_.should_wait_for_memory()) return;
+  has_neighbours_ = true;
+  await_turn({.caller = caller});
+}
+
+void Cooperation::in_line(const std::function<void()>& wait) {
+  turnstile::stand_aside(runtime_, [&] {
+    LineLock line(*this);
+    line.take();
+    wait();
+  });
+}
+
+void Cooperation::take_what_there_is(Waiter& wait, bool has_room, const Caller& caller) {
+  if (!state_.is_evicted()) return;
+  if (!has_room) {
+    wait.make_last_call(true);
+    releaser_.bring_back(caller);
+  }
+  if (state_.to_bring_back() == 0 || !pool_.means().host) return;
+  state_.forget_eviction();
+  offloader_.shed(0, ShedFor::request, caller);
 }
 
 Help Cooperation::ask_neighbours(const Need& need) {
@@ -161,14 +209,17 @@ Help Cooperation::ask_neighbours(const Need& need) {
     reason.is_new_memory = true;
   }
   const Settings settings = pool_.settings();
-  LineLock line(*this);
-  line.take();
-  // A reservation has a timeout of its own.
-  Waiter wait(parts(), past_, reason, need.caller,
-              Seconds(need.purpose == Purpose::reserve ? 0 : settings.oom_timeout));
-  if (wait.run()) return Help::room;
-  wait.make_last_call(settings.spill || settings.offload);
-  return Help::all_there_is;
+  reason.can_do_without = need.purpose == Purpose::allocate && pool_.means().host;
+  Help help = Help::room;
+  in_line([&] {
+    // A reservation has a timeout of its own.
+    Waiter wait(parts(), past_, reason, need.caller,
+                Seconds(need.purpose == Purpose::reserve ? 0 : settings.oom_timeout));
+    if (wait.run()) return;
+    wait.make_last_call(settings.spill || settings.offload);
+    help = Help::all_there_is;
+  });
+  return help;
 }
 
 std::vector<Neighbour> Cooperation::list_neighbours() {
@@ -195,12 +246,9 @@ void Cooperation::enter_scope(const Caller& caller, bool waits) {
       return;
     line.take();
     if (state_.is_in_scope()) return;
-    wait.emplace(parts(), past_, WaitReason{.opens_scope = true}, caller,
-                 Seconds(pool_.settings().oom_timeout));
-    if (!wait->run()) {
-      wait->make_last_call(true);
-      releaser_.bring_back(caller);
-    }
+    const WaitReason reason{.opens_scope = true, .can_do_without = pool_.means().host};
+    wait.emplace(parts(), past_, reason, caller, Seconds(pool_.settings().oom_timeout));
+    take_what_there_is(*wait, wait->run(), caller);
   }
   if (state_.to_bring_back() > 0) {
     runtime_.warn(

@@ -44,8 +44,9 @@ void JobState::read_totals() {
   if (has_allocated || totals_.live != before.live) note_activity(totals_.live > before.live);
   // Only a change of some size can have freed the pages in which bytes were stranded.
   if (totals_.idle > stranded_ + (stranded_ / 8) + kMiB) stranded_ = 0;
-  if (has_allocated && has_used_scopes_ && open_scopes_ == 0) allocates_outside_scopes_ = true;
-  evicted_ = std::min(evicted_, totals_.demoted);
+  const std::uint32_t uses = watch_.uses();
+  if (std::exchange(uses_, uses) != uses || has_allocated) parking_.note_use(now_);
+  evicted_ = std::min<Bytes>(evicted_, totals_.demoted);
   if (!status_.has(Flag::cooperates)) return;
   if (!peak_since_turn_) peak_since_turn_ = scopes_.open();
   usage_.note_high(scopes_.read(*peak_since_turn_).peak,
@@ -64,21 +65,31 @@ JobStatus JobState::refresh() {
 
 void JobState::follow_activity() {
   const Duration quiet = now_ - status_.active;
-  if (quiet >= kCooperation.quiet_ends_turn) allocates_outside_scopes_ = false;
   if (status_.phase == Phase::resting && usage_.top_of_turn() > allowed_at_rest()) {
     begin_turn();  // With hits alone, or with no neighbour to ask.
-    status_.phase = Phase::running;
+    start_running();
   }
   if (status_.phase != Phase::running || reason_) return;
-  if (quiet >= quiet_that_ends_turn()) end_turn();
+  if (has_finished_request() || quiet >= quiet_that_ends_turn()) end_turn();
+}
+
+/// A server may keep a small result, or need no new memory for its work. And it may be asked again
+/// as soon as its neighbour has answered, which looks like a loop. `Parking` tells those apart.
+bool JobState::has_finished_request() const {
+  return demands_.any_waits && usage_.top_of_turn() >= wanted_ &&
+         totals_.live <= allowed_at_rest() && parking_.is_quiet(now_) &&
+         (began_evicted_ || now_ - status_.active >= 2 * usual_pause_);
 }
 
 /// The further a job has come down, the likelier it is that a pause means the end of a step.
 Duration JobState::quiet_that_ends_turn() const {
   const Bytes rise = surplus(usage_.top_of_turn(), live_at_rest_);
   const Bytes left = surplus(totals_.live, live_at_rest_);
-  if (!demands_.any_waits || is_rising_ || left > rise / kCooperation.on_the_way_down_part)
-    return kCooperation.quiet_ends_turn;
+  if (!demands_.any_waits) return kCooperation.quiet_ends_turn;
+  if (is_rising_ || left > rise / kCooperation.on_the_way_down_part) {
+    return demands_.is_short_of_time ? kCooperation.quiet_on_the_way_down
+                                     : kCooperation.quiet_ends_turn;
+  }
   const bool is_down = usage_.is_sure_of_trough()
                            ? usage_.is_near_trough(totals_.live)
                            : left <= rise / kCooperation.all_the_way_down_part;
@@ -98,6 +109,7 @@ void JobState::begin_turn() {
           ? std::max<Duration>({longest_pause_, usual_pause_ * 3 / 4, kCooperation.shortest_pause})
           : Duration::zero();
   status_.ticket = phase_began_ = now_;
+  began_evicted_ = evicted_ > 0;
   has_nothing_to_move_ = false;
 }
 
@@ -144,12 +156,12 @@ bool JobState::may_pass(Bytes size, bool is_capturing) {
   const Lock lock(mutex_);
   read_totals();
   note_activity(true);
+  parking_.note_use(now_);
   if (demands_.any_waits) usage_.note_request(totals_.live, size, now_);
   if (status_.phase == Phase::waiting || (should_bring_back() && !is_capturing)) return false;
   if (status_.phase == Phase::resting) return totals_.live + size <= allowed_at_rest();
   if (!is_capturing && should_yield()) {
     end_turn();
-    has_yielded_ = true;
     return false;
   }
   // What the pool holds already is this turn's to use, however the turn began.
@@ -166,19 +178,20 @@ bool JobState::should_yield() const {
 
 void JobState::get_in_line(const WaitReason& reason) {
   update([&] {
-    if (status_.phase == Phase::resting) begin_turn();
+    is_between_steps_ = status_.phase == Phase::resting;
+    if (is_between_steps_) begin_turn();
+    if (evicted_ > 0) stay_began_.reset();
+    was_blocked_ = false;
     status_.phase = Phase::waiting;
     status_.since = now_;
     reason_ = reason;
     wanted_ = totals_.live + reason.size;
-    // A job that is between steps has finished a step in this much room. It should not make way for
-    // one that cannot.
-    may_move_in_line_ = !has_yielded_ && !reason.is_capturing;
   });
 }
 
 void JobState::post_verdict(const Verdict& verdict, Lateness lateness) {
   update([&] {
+    was_blocked_ |= verdict.kind == Verdict::Kind::blocked;
     status_.ask = verdict.ask;
     status_.victim = verdict.victim;
     status_.victim_keeps = verdict.victim_keeps;
@@ -194,10 +207,6 @@ void JobState::go_stepwise() {
   update([&] { status_.set(Flag::stepwise, true); });
 }
 
-void JobState::refuse_eviction() {
-  update([&] { may_move_in_line_ = false; });
-}
-
 bool JobState::admit(Bytes room) {
   const auto change = [&] {
     if (!reason_ || surplus(claim(), totals_.held) > room) return;
@@ -208,7 +217,7 @@ bool JobState::admit(Bytes room) {
 }
 
 void JobState::start_running() {
-  has_yielded_ = false;
+  if (std::exchange(was_blocked_, false) || !stay_began_) stay_began_ = now_;
   status_.phase = Phase::running;
   status_.ask = Ask::nothing;
   status_.victim = {};
@@ -223,9 +232,12 @@ void JobState::leave_line() {
       start_running();
     }
     is_rising_ = reason_ && reason_->size > 0;
+    const bool opens_scope = reason_ && reason_->opens_scope;
     reason_.reset();
+    refused_until_ = {};
     has_nothing_to_move_ = false;
     status_.active = now_;
+    if (!opens_scope) parking_.note_use(now_);
     next_try_ = now_ + kCooperation.between_tries_to_bring_back;
   });
 }
@@ -234,32 +246,30 @@ void JobState::enter_scope() {
   update([&] { count_scope(); });
 }
 
-bool JobState::enter_scope_unless_between_scopes() {
+bool JobState::enter_scope_unless_parked() {
   bool enters = false;
   update([&] {
-    enters = open_scopes_ > 0 || !has_used_scopes_;
+    enters = !parked();
     if (enters) count_scope();
   });
   return enters;
 }
 
 void JobState::count_scope() {
-  ++open_scopes_;
-  has_used_scopes_ = true;
+  parking_.enter_scope();
   status_.active = now_;
 }
 
 void JobState::leave_scope() {
   update([&] {
-    if (open_scopes_ == 0) return;
-    if (--open_scopes_ > 0) return;
+    if (!parking_.leave_scope(now_)) return;
     status_.active = now_;
     has_nothing_to_move_ = false;
     if (status_.phase == Phase::running && !reason_) end_turn();
   });
 }
 
-bool JobState::is_in_scope() { return copy_under(mutex_, open_scopes_) > 0; }
+bool JobState::is_in_scope() { return copy_under(mutex_, parking_).is_in_scope(); }
 
 bool JobState::is_parked() {
   const Lock lock(mutex_);
@@ -295,9 +305,23 @@ void JobState::note_trimmed(Instant began, Bytes size) {
   });
 }
 
+void JobState::note_device_busy() {
+  update([&] {
+    if (!parking_.is_between_scopes()) parking_.note_use(now_);
+  });
+}
+
+void JobState::refuse_eviction() {
+  update([&] {
+    refused_until_ =
+        now_ + (reason_ ? kCooperation.after_refusal_in_line : kCooperation.after_refusal);
+  });
+}
+
 void JobState::note_evicted(Bytes moved, Bytes wanted) {
   update([&] {
     evicted_ += moved;
+    if (!reason_) parking_.note_evicted(now_);
     has_nothing_to_move_ = moved < wanted / 2;
     next_try_ = {};
   });
@@ -306,12 +330,35 @@ void JobState::note_evicted(Bytes moved, Bytes wanted) {
 Bytes JobState::to_bring_back() {
   const Lock lock(mutex_);
   read_totals();
-  return wanted_back();
+  return evicted_;
 }
 
-/// Outside its `turn()` scopes, a program leaves its memory where it is.
-Bytes JobState::wanted_back() const {
-  return !has_used_scopes_ || open_scopes_ > 0 || (reason_ && reason_->opens_scope) ? evicted_ : 0;
+bool JobState::should_wait_for_memory() {
+  const Lock lock(mutex_);
+  return evicted_ > 0 && (status_.phase == Phase::waiting || clock_() >= next_try_);
+}
+
+void JobState::forget_eviction() {
+  update([&] { evicted_ = 0; });
+}
+
+bool JobState::parked() const {
+  return status_.phase != Phase::running &&
+         (parking_.is_between_scopes() ||
+          (status_.phase == Phase::resting && parking_.is_quiet(now_)));
+}
+
+bool JobState::has_had_its_stay() const {
+  const Seconds stay =
+      std::min<Seconds>(kCooperation.slices_per_stay * slice(), kCooperation.longest_stay);
+  return stay_began_ && now_ - *stay_began_ >= stay;
+}
+
+/// Jobs that can go on by turns in the room that they have should not copy it for every turn. And
+/// other ranks may be using a rank's memory while it waits.
+bool JobState::may_move_in_line() const {
+  return status_.phase == Phase::waiting && reason_ && !reason_->is_capturing &&
+         status_.team == 0 && (!is_between_steps_ || was_blocked_ || has_had_its_stay());
 }
 
 Bytes JobState::allowed_at_rest() const {
@@ -324,7 +371,7 @@ std::chrono::duration<double> JobState::slice() const {
 }
 
 bool JobState::claims_peak() const {
-  return reason_ && !status_.has(Flag::stepwise) && (reason_->size > 0 || wanted_back() > 0);
+  return reason_ && !status_.has(Flag::stepwise) && (reason_->size > 0 || evicted_ > 0);
 }
 
 Bytes JobState::claim() const {
@@ -334,10 +381,12 @@ Bytes JobState::claim() const {
     more = std::max(reason_->size, claims_peak() ? surplus(usage_.peak(), totals_.live) : 0);
     if (reason_->is_new_memory) usable = std::min(usable, more - reason_->size);
   }
-  return std::min(totals_.limit, surplus(totals_.held + wanted_back() + more, usable));
+  return std::min(totals_.limit, surplus(totals_.held + evicted_ + more, usable));
 }
 
 Bytes JobState::kept_between_steps() const {
+  if (has_had_its_stay() && can_move() && status_.team == 0 && !parking_.is_in_scope())
+    return totals_.reserved;
   const Bytes low = std::min(usage_.trough(), totals_.live);
   if (surplus(usage_.peak(), low) <= usage_.peak() / kCooperation.worthwhile_fall_part)
     return std::max(status_.held, status_.claim);
@@ -347,7 +396,6 @@ Bytes JobState::kept_between_steps() const {
 void JobState::fill_in_status() {
   const Bytes unreserved = surplus(totals_.held, totals_.reserved);
   const bool is_stuck = releasing_since_ && now_ - *releasing_since_ > kCooperation.time_to_release;
-  const bool is_running = status_.phase == Phase::running;
   status_.written = now_;
   status_.held = totals_.held;
   status_.live = totals_.live;
@@ -365,12 +413,11 @@ void JobState::fill_in_status() {
                            ? 0
                            : round_down(std::min(surplus(totals_.idle, stranded_), unreserved),
                                         pool_.driver().traits().granularity);
-  // Other ranks may be using a rank's memory while it waits.
-  const bool may_move =
-      !is_running && (parked() || (reason_ && may_move_in_line_ && status_.team == 0));
-  status_.movable = may_move && !has_nothing_to_move_ ? unreserved - status_.releasable : 0;
+  const bool may_move = (parked() || may_move_in_line()) && can_move() && !totals_.is_capturing;
+  status_.movable = may_move ? unreserved - status_.releasable : 0;
+  status_.uses_scopes = parking_.uses_scopes() ? 1 : 0;
   status_.set(Flag::parked, parked());
-  status_.set(Flag::in_turn_scope, open_scopes_ > 0);
+  status_.set(Flag::in_turn_scope, parking_.is_in_scope());
   status_.set(Flag::releasing, releasing_since_ && !is_stuck);
   status_.set(Flag::evicted, evicted_ > 0);
 }

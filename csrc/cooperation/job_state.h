@@ -3,10 +3,12 @@
 #include <memory>
 #include <mutex>
 
+#include "cooperation/parking.h"
 #include "cooperation/rules.h"
 #include "cooperation/usage_history.h"
 #include "pool/scopes.h"
 #include "pool/totals.h"
+#include "uses/use_watch.h"
 
 namespace torch_pool {
 
@@ -16,6 +18,7 @@ struct WaitReason {
   bool is_new_memory = false;  ///< The pool's own idle memory cannot serve it.
   bool opens_scope = false;    ///< It is about to enter `torch_pool.turn()`.
   bool is_capturing = false;
+  bool can_do_without = false;  ///< It can offload what does not fit.
 };
 
 /// How bad a wait has become. `Flag` explains the two.
@@ -28,8 +31,8 @@ struct Lateness {
 /// waits for them, and makes no call that waits for the device. Safe from any thread.
 class JobState {
  public:
-  JobState(Pool& pool, Scopes& scopes, TimeSource clock)
-      : pool_(pool), scopes_(scopes), clock_(std::move(clock)) {}
+  JobState(Pool& pool, Scopes& scopes, const UseWatch& watch, TimeSource clock)
+      : pool_(pool), scopes_(scopes), watch_(watch), clock_(std::move(clock)) {}
 
   [[nodiscard]] Totals totals() const;
   /// Null until there is one.
@@ -55,8 +58,6 @@ class JobState {
   void post_verdict(const Verdict& verdict, Lateness lateness);
   /// For the rest of this turn, it claims one request at a time.
   void go_stepwise();
-  /// For the rest of this wait, it offers no live memory.
-  void refuse_eviction();
   /// Starts the turn. False if the job has come to lack more than the `room` that was found for it.
   [[nodiscard]] bool admit(Bytes room);
   void leave_line();
@@ -64,11 +65,11 @@ class JobState {
   // `torch_pool.turn()`
 
   void enter_scope();
-  /// Between two scopes, live memory may be leaving in the background. It then returns false.
-  [[nodiscard]] bool enter_scope_unless_between_scopes();
+  /// A parked job's live memory may be leaving in the background. It then returns false.
+  [[nodiscard]] bool enter_scope_unless_parked();
   void leave_scope();
   [[nodiscard]] bool is_in_scope();
-  /// Whether the program has promised not to touch its memory just now.
+  /// See `Flag::parked`.
   [[nodiscard]] bool is_parked();
 
   // Releasing memory for the neighbours
@@ -77,7 +78,17 @@ class JobState {
   void end_releasing();
   void note_released(Instant began);
   void note_trimmed(Instant began, Bytes size);
+  /// The device turned out to have work of the job's.
+  void note_device_busy();
+  /// Another thread may be using the memory. For a while, the job offers none that is live.
+  void refuse_eviction();
   void note_evicted(Bytes moved, Bytes wanted);
+  /// Takes no lock.
+  [[nodiscard]] bool is_evicted() const { return evicted_ > 0; }
+  /// Whether a use should wait for that memory. After a wait in vain, it does not for a while.
+  [[nodiscard]] bool should_wait_for_memory();
+  /// What is still on the host is the offloader's affair.
+  void forget_eviction();
   /// The live bytes that went to the host for a neighbour, and that the job now wants back.
   [[nodiscard]] Bytes to_bring_back();
 
@@ -98,19 +109,21 @@ class JobState {
   [[nodiscard]] bool claims_peak() const;
   [[nodiscard]] Bytes claim() const;
   [[nodiscard]] Bytes kept_between_steps() const;
-  [[nodiscard]] Bytes wanted_back() const;
   [[nodiscard]] Bytes allowed_at_rest() const;
   [[nodiscard]] std::chrono::duration<double> slice() const;
   [[nodiscard]] bool has_had_its_slice() const { return now_ - phase_began_ >= slice(); }
   [[nodiscard]] bool should_yield() const;
+  [[nodiscard]] bool has_finished_request() const;
   [[nodiscard]] Duration quiet_that_ends_turn() const;
-  [[nodiscard]] bool should_bring_back() const { return wanted_back() > 0 && now_ >= next_try_; }
-  [[nodiscard]] bool parked() const {
-    return has_used_scopes_ && open_scopes_ == 0 && !allocates_outside_scopes_;
-  }
+  [[nodiscard]] bool should_bring_back() const { return evicted_ > 0 && now_ >= next_try_; }
+  [[nodiscard]] bool parked() const;
+  [[nodiscard]] bool can_move() const { return !has_nothing_to_move_ && now_ >= refused_until_; }
+  [[nodiscard]] bool has_had_its_stay() const;
+  [[nodiscard]] bool may_move_in_line() const;
 
   Pool& pool_;
   Scopes& scopes_;
+  const UseWatch& watch_;
   TimeSource clock_;
   std::mutex mutex_;  ///< For all below. It is taken before the pool's lock.
   std::shared_ptr<StatusFolder> folder_;
@@ -126,22 +139,25 @@ class JobState {
 
   Instant phase_began_{};
   Bytes live_at_rest_ = 0;
-  Bytes granted_ = 0;         ///< The bytes live that this turn has room for.
-  Bytes wanted_ = 0;          ///< The bytes live after the latest request that got in line.
-  Duration longest_pause_{};  ///< After a fall, since the last turn ended.
-  Duration usual_pause_{};    ///< Between two steps of its loop. Zero if it does not loop.
-  bool has_yielded_ = false;
+  Bytes granted_ = 0;                 ///< The bytes live that this turn has room for.
+  Bytes wanted_ = 0;                  ///< The bytes live after the latest request that got in line.
+  Duration longest_pause_{};          ///< After a fall, since the last turn ended.
+  Duration usual_pause_{};            ///< Between two steps of its loop. Zero if it does not loop.
+  bool began_evicted_ = false;        ///< This turn did.
   std::optional<WaitReason> reason_;  ///< While it is in line.
-  bool may_move_in_line_ = false;
+  bool is_between_steps_ = false;     ///< It got in line to begin a turn.
+  bool was_blocked_ = false;          ///< In this wait.
+  /// Since when it has had room for its work.
+  std::optional<Instant> stay_began_;
 
-  int open_scopes_ = 0;  ///< The `turn()` scopes that are open.
-  bool has_used_scopes_ = false;
-  bool allocates_outside_scopes_ = false;  ///< It has lately allocated outside them.
+  Parking parking_;
+  std::uint32_t uses_ = 0;
 
   std::optional<Instant> releasing_since_;
   Instant releasing_ended_{};
   Bytes stranded_ = 0;  ///< Idle, but it did not go when the job last released memory.
-  Bytes evicted_ = 0;
+  std::atomic<Bytes> evicted_{0};
+  Instant refused_until_{};
   bool has_nothing_to_move_ = false;
   Instant next_try_{};  ///< To bring evicted memory back.
 };

@@ -34,15 +34,15 @@ enum class Flag : std::uint8_t {
   overdue = 8,        ///< It has waited so long that it goes before any priority.
   stepwise = 16,      ///< It asks for one request at a time, because its peak does not fit.
   evicted = 32,       ///< Some of its live memory went to the host for a neighbour.
-  parked = 64,        ///< Outside its `turn()` scopes, where it has promised to touch nothing.
-  stalled = 128,  ///< It has been blocked for so long that running jobs are unlikely to make room.
+  parked = 64,        ///< It is between two `turn()` scopes, or has left the GPU alone for a while.
+  stalled = 128,      ///< It has waited for so long that running jobs are unlikely to make room.
 };
 
 /// All that a job tells its neighbours about itself on one GPU. It is written to a file as it is.
 ///
 /// `torch_pool/_cli/statuses.py` reads it as far as `trimmed`. Any change needs a new `kVersion`.
 struct JobStatus {
-  static constexpr std::uint64_t kVersion = 0x31'64'72'61'63'2d'70'74;
+  static constexpr std::uint64_t kVersion = 0x32'64'72'61'63'2d'70'74;
 
   std::uint64_t version = kVersion;
   std::uint64_t checksum = 0;  ///< Reveals a status that was read while it was being written.
@@ -53,7 +53,7 @@ struct JobStatus {
   std::uint8_t flags = 0;
   Phase phase = Phase::resting;
   Ask ask = Ask::nothing;
-  std::uint8_t unused = 0;
+  std::uint8_t uses_scopes = 0;  ///< Whether it says with `turn()` when it works.
   std::int32_t priority = 0;
   Bytes capacity = 0;
   Bytes held = 0;

@@ -1,7 +1,6 @@
 #include "cooperation/releaser.h"
 
 #include "base/on_exit.h"
-#include "uses/turnstile.h"
 
 namespace torch_pool {
 namespace {
@@ -24,6 +23,14 @@ bool must_move(const JobStatus& self, const Demands& demands) {
 
 void Releaser::respond(const JobStatus& self, const Demands& demands) {
   if (must_move(self, demands) || (demands.idle && self.releasable > 0)) ticker_.wake();
+  // Watching costs a little for each operator.
+  if (!self.has(Flag::evicted) && self.written - last_asked_.load() > kCooperation.longest_stay) {
+    watch_.set(UseWatch::Reason::neighbours, false);
+  }
+}
+
+void Releaser::stop() {
+  runtime_.let_others_run([&] { ticker_.stop(); });
 }
 
 void Releaser::trim() {
@@ -47,15 +54,46 @@ void Releaser::release_as_asked() {
   try_to([&] { released = pool_.is_capturing() ? 0 : pool_.release_idle(); });
   state_.note_released(self.written);
   if (trims) state_.note_trimmed(self.written, released);
-  if (moves && state_.is_parked()) evict(demands.keep, {});
+  if (moves) evict_if_parked(demands.keep);
+}
+
+void Releaser::evict_if_parked(Bytes keep) {
+  const bool was_watching = watch_.has(UseWatch::Reason::neighbours);
+  if (!prepare_to_evict(keep)) return state_.refuse_eviction();
+  // A job may work without allocating. That shows in its operators, or in a wait for its kernels.
+  if (!was_watching) std::this_thread::sleep_for(kCooperation.quiet_parks);
+  const Instant asked = runtime_.now();
+  try_to([&] { std::ignore = pool_.synchronize(); });
+  if (runtime_.now() - asked > kCooperation.quiet_parks) state_.note_device_busy();
+  const auto evict_unless_back = [&] {
+    if (state_.is_parked()) evict(keep, {});
+  };
+  if (state_.is_parked() && !hold_(evict_unless_back)) state_.refuse_eviction();
+}
+
+bool Releaser::prepare_to_evict(Bytes keep) {
+  last_asked_ = runtime_.now();
+  // The gate changes the dispatcher's tables, which is safest while nobody reads them or forks.
+  const auto watch = [&] { watch_.set(UseWatch::Reason::neighbours, true); };
+  if (!watch_.has(UseWatch::Reason::neighbours) && !runtime_.while_others_sleep(watch, false)) {
+    return false;
+  }
+  const Bytes wanted = surplus(state_.totals().held, keep);
+  try_to([&] { pool_.demotion().make_host_pages(wanted, coldest_first()); });
+  last_asked_ = runtime_.now();
+  return true;
 }
 
 void Releaser::evict(Bytes keep, const Caller& caller) {
   const Bytes wanted = surplus(state_.refresh().held, keep);
   if (wanted == 0) return;
   const Bytes before = state_.totals().demoted;
-  try_to([&] { pool_.demote_any(wanted, caller); });
+  try_to([&] { pool_.demotion().demote_any(wanted, false, caller, coldest_first()); });
   state_.note_evicted(surplus(state_.totals().demoted, before), wanted);
+}
+
+Demotion::Sort Releaser::coldest_first() const {
+  return std::bind_front(&UseWatch::sort_coldest_first, &watch_);
 }
 
 void Releaser::evict_while_waiting(Bytes keep, const Caller& caller) {
@@ -63,28 +101,14 @@ void Releaser::evict_while_waiting(Bytes keep, const Caller& caller) {
   if (!lock) return;  // The idle memory is going first.
   state_.begin_releasing();
   const OnExit end([&] { state_.end_releasing(); });
-  if (!while_untouched([&] { evict(keep, caller); })) state_.refuse_eviction();
+  if (!prepare_to_evict(keep) || !hold_([&] { evict(keep, caller); })) state_.refuse_eviction();
 }
 
 bool Releaser::bring_back(const Caller& caller) {
   const std::scoped_lock lock(moving_);
-  return state_.to_bring_back() == 0 ||
-         while_untouched([&] { pool_.driver().attempt([&] { pool_.promote_all(caller); }); });
-}
-
-bool Releaser::while_untouched(const std::function<void()>& step) {
-  if (state_.is_parked()) {
-    step();
-    return true;
-  }
-  bool has_run = false;
-  runtime_.let_others_run([&] {
-    // Queued work may need the other threads, so it is waited for before they are held up.
-    bool is_idle = false;
-    pool_.driver().attempt([&] { is_idle = pool_.synchronize(); });
-    has_run = is_idle && turnstile::alone([&] { return runtime_.while_others_sleep(step); });
-  });
-  return has_run;
+  last_asked_ = runtime_.now();
+  const auto promote = [&] { try_to([&] { pool_.demotion().promote_all(caller, true); }); };
+  return state_.to_bring_back() == 0 || hold_(promote);
 }
 
 bool Releaser::admit(const JobStatus& self) {
@@ -93,7 +117,7 @@ bool Releaser::admit(const JobStatus& self) {
 }
 
 void Releaser::enter_scope() {
-  if (state_.enter_scope_unless_between_scopes()) return;
+  if (state_.enter_scope_unless_parked()) return;
   const std::scoped_lock lock(moving_);
   state_.enter_scope();
 }

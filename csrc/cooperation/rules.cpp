@@ -20,16 +20,25 @@ Bytes releasable_for(const JobStatus& job, const JobStatus& other) {
   return other.is_teammate_of(job) && other.released > job.since ? 0 : other.releasable;
 }
 
-/// Whether `other` is outside its `turn()` scopes, and not about to go before `job`.
+/// Whether `other` is parked, and not about to go before `job`. A teammate that is merely quiet is
+/// probably waiting for `job`.
 bool gives_way(const JobStatus& other, const JobStatus& job) {
-  return other.has(Flag::parked) && (other.phase == Phase::resting || goes_before(job, other));
+  return other.has(Flag::parked) && (other.uses_scopes != 0 || !other.is_teammate_of(job)) &&
+         (other.phase == Phase::resting || goes_before(job, other));
+}
+
+/// Whether `other` waits behind `job` in the middle of its work.
+bool waits_behind(const JobStatus& other, const JobStatus& job) {
+  return other.phase == Phase::waiting && !other.has(Flag::parked) && !other.is_teammate_of(job) &&
+         goes_before(job, other);
 }
 
 /// What the other jobs mean for one that waits.
 struct Prospects {
   Bytes spare = 0;        ///< Free, and promised to nobody.
   Bytes idle = 0;         ///< To be had for the asking.
-  Bytes parked = 0;       ///< Live, in jobs that are outside their `turn()` scopes.
+  Bytes parked = 0;       ///< Live, in jobs that do nothing.
+  Bytes behind = 0;       ///< Live, in jobs that are later in line.
   Bytes after_turns = 0;  ///< What would be spare if the running jobs ended their turns.
   bool any_runs = false;
   bool any_can_yield = false;
@@ -95,6 +104,7 @@ class Line {
         found.idle += releasable_for(job, *other);
         found.any_has_yet_to_release |= other->releasable > 0 && other->released < job.since;
         found.parked += gives_way(*other, job) ? other->movable : 0;
+        found.behind += waits_behind(*other, job) ? other->movable : 0;
         continue;
       }
       const Bytes wants = std::max(other->held, other->claim);
@@ -110,8 +120,11 @@ class Line {
     // Memory that is handed over goes first to those who were promised more than is free.
     const Bytes deficit = surplus(promised, view_.free);
     found.spare = surplus(view_.free, promised);
-    found.after_turns =
-        surplus(view_.free + found.idle + found.parked + held_by_runners, kept_by_runners);
+    // A running job may soon make room, which would spare a copy.
+    if (found.any_runs && !job.has(Flag::stalled)) found.behind = 0;
+    found.after_turns = surplus(
+        view_.free + found.idle + found.parked + found.behind + held_by_runners, kept_by_runners);
+    found.behind = surplus(found.behind, surplus(deficit, found.idle + found.parked));
     found.parked = surplus(found.parked, surplus(deficit, found.idle));
     found.idle = surplus(found.idle, deficit);
     return found;
@@ -135,6 +148,10 @@ class Line {
                    [&](const JobStatus& other) { return gives_way(other, job); });
     }
     if (room.any_can_yield && lack <= room.after_turns) return {Kind::await, Ask::turn};
+    if (const Bytes missing = surplus(lack, room.spare + room.idle + room.parked);
+        missing > 0 && missing <= room.behind) {
+      return evict(job, missing, [&](const JobStatus& other) { return waits_behind(other, job); });
+    }
     return {Kind::blocked};
   }
 
@@ -143,6 +160,10 @@ class Line {
   [[nodiscard]] Verdict evict(const JobStatus& job, Bytes missing, const Filter& may_move) const {
     for (const JobStatus* other : std::views::reverse(jobs_)) {
       if (other == &job || other->movable == 0 || !may_move(*other)) continue;
+      // The pages that it is releasing are neither in its status nor free yet.
+      if (job.victim == other->id && other->has(Flag::releasing)) {
+        return {Kind::gather, Ask::idle, job.victim, job.victim_keeps};
+      }
       // A job that is still rising would otherwise come back for every request.
       const Bytes ahead = std::min(job.guess, other->held / kCooperation.growth_part);
       const Bytes wanted = other->releasable + missing + view_.headroom + ahead;
@@ -151,7 +172,7 @@ class Line {
     return {Kind::gather, Ask::idle};
   }
 
-  /// When every job is stuck halfway up, the first who can be helped gets the others' live memory.
+  /// When every job is stuck, one that cannot move gets the live memory of those before it too.
   [[nodiscard]] Verdict break_deadlock() const {
     const auto is_blocked = [&](const JobStatus* job) {
       return judge(*job, 0).kind == Kind::blocked;
@@ -162,10 +183,10 @@ class Line {
       return {Kind::blocked};
     for (const JobStatus* job : waiting_) {
       // Two jobs must not take each other's memory by turns.
-      const bool stays_put = job->movable == 0 && !job->has(Flag::evicted) && job->held > 0;
+      if (job->movable > 0 || job->has(Flag::evicted) || job->held == 0) continue;
       const auto may_move = [&](const JobStatus& other) {
         return other.phase == Phase::waiting && !gives_way(other, *job) &&
-               (stays_put || goes_before(*job, other));
+               !other.is_teammate_of(*job);
       };
       const Prospects room = prospects_of(*job, 0);
       const Bytes missing = surplus(lack_of(*job), room.spare + room.idle + room.parked);
@@ -235,8 +256,10 @@ Bytes most_obtainable(const View& view, Duration timeout) {
       continue;
     }
     const bool may_be_growing = job.phase == Phase::running || job.has(Flag::evicted);
-    const bool may_free =
-        job.phase == Phase::waiting || job.has(Flag::releasing) || view.now - job.active < timeout;
+    // One that is not parked is at work, or will be parked in a moment.
+    const bool stays_still = job.has(Flag::parked) || job.has(Flag::in_turn_scope);
+    const bool may_free = job.phase == Phase::waiting || job.has(Flag::releasing) || !stays_still ||
+                          view.now - job.active < timeout;
     total += may_free && !job.is_teammate_of(view.self)
                  ? surplus(std::max(job.held, may_be_growing ? job.claim : 0), job.reserved)
                  : releasable_for(view.self, job) + job.movable;
@@ -251,6 +274,7 @@ Demands demands_on(const JobStatus& self, std::span<const JobStatus> others, Ins
     const bool is_teammate = job.is_teammate_of(self);
     const bool is_overdue = job.has(Flag::overdue);
     demands.any_waits = true;
+    demands.is_short_of_time |= is_overdue && now - job.since < kCooperation.quiet_ends_turn;
     demands.idle |= job.ask == Ask::last_call ||
                     (job.ask >= Ask::idle && (self.phase != Phase::running || is_teammate));
     if (job.ask == Ask::turn && !is_teammate && (is_overdue || job.priority >= self.priority)) {

@@ -53,10 +53,11 @@ struct Verdict {
 /// What the waiting jobs ask of one job.
 struct Demands {
   bool any_waits = false;
-  bool idle = false;        ///< Release idle memory.
-  bool turn = false;        ///< End the turn between two steps.
-  bool is_urgent = false;   ///< The job that asks for the turn is overdue.
-  Bytes keep = kUnlimited;  ///< Move live memory to the host, and hold no more than this.
+  bool is_short_of_time = false;  ///< One of them cannot wait for a turn to end by quiet.
+  bool idle = false;              ///< Release idle memory.
+  bool turn = false;              ///< End the turn between two steps.
+  bool is_urgent = false;         ///< The job that asks for the turn is overdue.
+  Bytes keep = kUnlimited;        ///< Move live memory to the host, and hold no more than this.
 };
 
 [[nodiscard]] Demands demands_on(const JobStatus& self, std::span<const JobStatus> others,

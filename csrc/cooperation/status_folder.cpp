@@ -76,12 +76,13 @@ Neighbours StatusFolder::read() const { return sweep(gpu_ + ".", kCooperation.ti
 
 Neighbours StatusFolder::sweep(const std::string& prefix, Duration grace) const {
   Neighbours found;
-  const fs::path own = status_path();
+  const std::string own = status_path();
+  const std::string start = path_ / prefix;
   std::error_code ignored;
   for (fs::directory_iterator at(path_, ignored), end; at != end; at.increment(ignored)) {
     const fs::path& path = at->path();
-    if (path.extension() != ".card" || !path.filename().string().starts_with(prefix) || path == own)
-      continue;
+    const std::string& name = path.native();
+    if (!name.ends_with(".card") || !name.starts_with(start) || name == own) continue;
     const Uninherited file(
         [&] { return open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK); });
     if (file.get() < 0) continue;

@@ -37,6 +37,9 @@ class StatusFolder {
   /// It leaves out statuses that are damaged or of another version.
   [[nodiscard]] Neighbours read() const;
   void wake(JobId job) const { WakeupSocket::send(socket_of(job)); }
+  void ask_to_trim(JobId job) const {
+    WakeupSocket::send(socket_of(job), WakeupSocket::Message::trim);
+  }
   [[nodiscard]] const WakeupSocket& socket() const { return *socket_; }
 
   /// Removes this job's files, and those of jobs that have ended. Does nothing in a forked child.

@@ -23,6 +23,14 @@ struct CooperationTuning {
   Ms time_to_exit{5000};
   /// How often a waiting job looks: at first and when room is near, and later.
   Ms poll_early{1}, early{100}, poll_late{5};
+  /// A look reads every status, so in a longer line each job looks less often: the next one by the
+  /// length over this, and the others by the length times this.
+  int line_factor = 4;
+  /// Between two looks it notices this soon that a neighbour has woken it.
+  Ms longest_nap{20};
+  /// A context takes about 500 MiB, and a whole sweep may start at once. So a job asks for idle
+  /// memory first if less than this is free, or less than that part of a small device.
+  Bytes room_for_contexts = 8 * kGiB, room_for_contexts_part = 4;
 
   // Turns
 
@@ -43,6 +51,21 @@ struct CooperationTuning {
   Bytes needs_no_turn_part = 64;
   /// A job this much smaller than what it competes with passes without waiting.
   Bytes negligible_part = 32;
+
+  // Live memory
+
+  /// A job that has not used the GPU for this long is parked.
+  Ms quiet_parks{20};
+  /// A use that comes this soon after an eviction was held up by it. The job had only paused, so it
+  /// waits for twice that pause from then on.
+  Ms held_up{2};
+  /// If a thread stays busy in native code, trying again holds up all others. So it is put off,
+  /// and in line for so long that the jobs can find another way out of a deadlock.
+  Ms after_refusal{1000}, after_refusal_in_line{10000};
+  /// A busy job keeps its live memory for this many slices, since moving it costs about as much as
+  /// a third of one. The line must move well within the default timeout, though.
+  int slices_per_stay = 10;
+  Ms longest_stay{20000};
 
   // Waiting
 

@@ -20,6 +20,16 @@ Waiter::Waiter(const Parts& parts, PastWaits& past, const WaitReason& reason, co
   parts_.state.get_in_line(reason);
 }
 
+Waiter::~Waiter() {
+  parts_.state.leave_line();
+  if (std::ranges::count(view_.others.present, Phase::waiting, &JobStatus::phase) == 0) return;
+  const std::shared_ptr<StatusFolder> folder = parts_.state.folder();
+  folder->wake(folder->id());  // From now on, they wait for this job's status to change.
+  for (const JobStatus& job : view_.others.present) {
+    if (posted_ && job.phase == Phase::waiting) folder->wake(job.id);
+  }
+}
+
 bool Waiter::run() {
   for (int tried = 1; wait_for_room(); ++tried) {
     if (!view_.self.has(Flag::evicted) || !parts_.releaser.bring_back(caller_) ||
@@ -74,6 +84,7 @@ bool Waiter::all_have_posted() const {
 /// The job's own status is posted before the others are read. So of two jobs that get in line at
 /// once, at least one sees the other.
 void Waiter::look() {
+  wakeups_ = parts_.wakeups;
   view_.self = parts_.state.refresh();
   view_.others = parts_.state.folder()->read();
   const Bytes free = parts_.pool.driver().free_memory();
@@ -102,13 +113,15 @@ void Waiter::post_verdict(const Verdict& verdict) {
   const bool is_overdue =
       timeout_ > 0s &&
       view_.now - began_ > std::min<Duration>(timeout_ / 2, kCooperation.longest_behind_priority);
-  parts_.state.post_verdict(verdict,
-                            {is_overdue, time_blocked_ >= kCooperation.time_before_stepwise});
-  if (announced_ && announced_->ask == verdict.ask && announced_->victim == verdict.victim) return;
-  announced_ = verdict;
+  const bool is_stalled = view_.now - began_ >= kCooperation.time_before_stepwise;
+  parts_.state.post_verdict(verdict, {is_overdue, is_stalled});
+  const std::optional<Verdict> before = std::exchange(posted_, verdict);
+  if (before && before->ask == verdict.ask && before->victim == verdict.victim) return;
   const std::shared_ptr<StatusFolder> folder = parts_.state.folder();
   for (const JobStatus& job : view_.others.present) {
-    if (job.has(Flag::cooperates)) folder->wake(job.id);
+    const bool is_concerned =
+        !before || job.phase != Phase::waiting || job.releasable > 0 || job.id == verdict.victim;
+    if (job.has(Flag::cooperates) && is_concerned) folder->wake(job.id);
   }
 }
 
@@ -119,9 +132,24 @@ void Waiter::begin_waiting() {
 }
 
 void Waiter::pause() {
-  const bool is_near = announced_ && announced_->kind == Kind::gather;
-  parts_.runtime.pause(is_near || view_.now - began_ < kCooperation.early ? kCooperation.poll_early
-                                                                          : kCooperation.poll_late);
+  const auto others = std::ranges::count(view_.others.present, Phase::waiting, &JobStatus::phase);
+  const bool is_near = posted_ && posted_->kind == Kind::gather;
+  if (is_near || (view_.now - began_ < kCooperation.early && (is_next() || others <= 1))) {
+    return parts_.runtime.pause(kCooperation.poll_early);
+  }
+  const auto factor = is_next() ? std::max<std::ptrdiff_t>(1, others / kCooperation.line_factor)
+                                : others * kCooperation.line_factor;
+  Duration left = std::min(kCooperation.post_interval, kCooperation.poll_late * factor);
+  do {
+    const Duration nap = std::min<Duration>(left, kCooperation.longest_nap);
+    parts_.runtime.pause(nap);
+    left -= nap;
+  } while (left > 0s && wakeups_ == parts_.wakeups);
+}
+
+bool Waiter::is_next() const {
+  return !posted_ || posted_->kind == Kind::await || posted_->ahead == 0 ||
+         demands_on(view_.self, view_.others.present, view_.now).keep != kUnlimited;
 }
 
 bool Waiter::is_hopeless(const Verdict& verdict) {
@@ -152,6 +180,7 @@ bool Waiter::is_out_of_time(const Verdict& verdict) {
     progress_ = now;
   }
   fewest_ahead_ = std::min(fewest_ahead_, verdict.ahead);
+  if (reason_.can_do_without && time_blocked_ >= kCooperation.time_before_stepwise) return true;
   const bool is_near = verdict.kind == Kind::gather || verdict.kind == Kind::queue;
   return now - progress_ >=
          (is_near ? std::max<Duration>(timeout, kCooperation.time_to_release) : timeout);

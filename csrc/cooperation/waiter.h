@@ -12,6 +12,7 @@ class Waiter {
     JobState& state;
     Releaser& releaser;
     const Runtime& runtime;
+    const std::atomic<std::uint32_t>& wakeups;  ///< How often a neighbour has woken the job.
   };
 
   /// What earlier waits found out, so that a job which spills does not wait again for each request.
@@ -26,7 +27,7 @@ class Waiter {
          Seconds timeout);
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
-  ~Waiter() { parts_.state.leave_line(); }
+  ~Waiter();
 
   /// True once there is room. It throws what `Runtime::pause` throws.
   [[nodiscard]] bool run();
@@ -41,6 +42,8 @@ class Waiter {
   void post_verdict(const Verdict& verdict);
   void begin_waiting();
   void pause();
+  /// Whether what it waits for can happen at any moment, with no neighbour to wake it.
+  [[nodiscard]] bool is_next() const;
   /// These two follow the course of the wait, so call each once in a round.
   [[nodiscard]] bool is_hopeless(const Verdict& verdict);
   [[nodiscard]] bool is_out_of_time(const Verdict& verdict);
@@ -54,6 +57,7 @@ class Waiter {
   Caller caller_;
   Duration timeout_;
   View view_;
+  std::uint32_t wakeups_ = 0;  ///< Before the view was read.
 
   std::optional<std::shared_ptr<void>> waiting_;  ///< From `Runtime::begin_waiting`.
 
@@ -64,7 +68,7 @@ class Waiter {
   Duration time_blocked_{};
   Instant hopeful_ = began_;  ///< When there was last hope.
   Instant free_changed_ = began_;
-  std::optional<Verdict> announced_;
+  std::optional<Verdict> posted_;
 };
 
 }  // namespace torch_pool

@@ -15,7 +15,7 @@ class WakeupSocket {
  public:
   enum class Message : std::uint8_t {
     look,  ///< Read the statuses again.
-    trim,  ///< From `torch-pool trim`.
+    trim,  ///< From `torch-pool trim`, or from a job that is starting.
   };
 
   /// Throws `Error`.

@@ -33,6 +33,7 @@ namespace torch_pool {
   X(cuIpcCloseMemHandle)            \
   X(cuIpcGetMemHandle)              \
   X(cuIpcOpenMemHandle)             \
+  X(cuLaunchKernel)                 \
   X(cuMemAddressFree)               \
   X(cuMemAddressReserve)            \
   X(cuMemAlloc)                     \
@@ -53,6 +54,8 @@ namespace torch_pool {
   X(cuMemUnmap)                     \
   X(cuMemcpyAsync)                  \
   X(cuMemsetD8Async)                \
+  X(cuModuleGetFunction)            \
+  X(cuModuleLoadData)               \
   X(cuPointerGetAttribute)          \
   X(cuStreamCreateWithPriority)     \
   X(cuStreamDestroy)                \
@@ -61,6 +64,7 @@ namespace torch_pool {
   X(cuStreamGetPriority)            \
   X(cuStreamIsCapturing)            \
   X(cuStreamQuery)                  \
+  X(cuStreamSynchronize)            \
   X(cuStreamWaitEvent)              \
   X(cuThreadExchangeStreamCaptureMode)
 

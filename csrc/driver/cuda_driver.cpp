@@ -11,6 +11,7 @@
 
 #include "base/on_exit.h"
 #include "driver/cuda_api.h"
+#include "driver/cuda_fingerprints.h"
 #include "driver/cuda_nvml.h"
 #include "driver/cuda_pinned.h"
 
@@ -59,11 +60,8 @@ class CudaDriver final : public Driver {
     return free;
   }
 
-  std::optional<Bytes> process_memory() override {
-    std::array<char, 32> bus{};
-    TP_CUDA(cuDeviceGetPCIBusId, bus.data(), bus.size() - 1, device_);
-    return nvml_process_memory(bus.data());
-  }
+  std::optional<Bytes> free_memory_from_outside() override { return nvml_free_memory(bus_id()); }
+  std::optional<Bytes> process_memory() override { return nvml_process_memory(bus_id()); }
 
   HostMemory host_memory() override { return read_host_memory("", host_page_bytes); }
 
@@ -361,6 +359,11 @@ class CudaDriver final : public Driver {
     TP_CUDA(cuMemcpyAsync, raw(to), raw(from.start), from.size, handle(stream));
   }
 
+  std::vector<Fingerprint> fingerprints(Stream stream, std::span<const Range> ranges) override {
+    const Scope scope(*this, stream);
+    return fingerprints_.take(handle(stream), ranges);
+  }
+
  private:
   /// Abilities that a page gets at creation or never. Each includes those before it.
   enum class Extras : std::uint8_t { none, exportable, rdma, fabric };
@@ -435,6 +438,12 @@ class CudaDriver final : public Driver {
     CUdevice device = 0;
     TP_CUDA(cuDeviceGet, &device, ordinal);
     return device;
+  }
+
+  [[nodiscard]] std::string bus_id() const {
+    std::array<char, 32> bus{};
+    TP_CUDA(cuDeviceGetPCIBusId, bus.data(), bus.size() - 1, device_);
+    return bus.data();
   }
 
   /// As `nvidia-smi -L` spells it, less the `GPU-` or `MIG-` before it.
@@ -588,6 +597,7 @@ class CudaDriver final : public Driver {
   std::string uuid_ = read_uuid();
   CudaExtras library_;
   CudaPinner pinner_{supports(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)};
+  CudaFingerprints fingerprints_;
   DeviceTraits traits_;
   std::atomic<CUcontext> context_{nullptr};
   std::atomic<Extras> extras_{Extras::fabric};

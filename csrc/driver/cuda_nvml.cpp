@@ -24,14 +24,33 @@ bool call_nvml(const char* name, Arguments... arguments) {
   return symbol != nullptr && reinterpret_cast<int (*)(Arguments...)>(symbol)(arguments...) == 0;
 }
 
-}  // namespace
-
-std::optional<Bytes> nvml_process_memory(const char* bus_id) {
+/// Null if NVML does not know it.
+void* nvml_device_at(const std::string& bus_id) {
   static const bool started = call_nvml("nvmlInit_v2");
   void* device = nullptr;
+  const bool found =
+      started && call_nvml("nvmlDeviceGetHandleByPciBusId_v2", bus_id.c_str(), &device);
+  return found ? device : nullptr;
+}
+
+}  // namespace
+
+std::optional<Bytes> nvml_free_memory(const std::string& bus_id) {
+  struct {
+    unsigned long long total, free, used;
+  } memory{};
+  void* device = nvml_device_at(bus_id);
+  if (device == nullptr || !call_nvml("nvmlDeviceGetMemoryInfo", device, &memory)) {
+    return std::nullopt;
+  }
+  return memory.free;
+}
+
+std::optional<Bytes> nvml_process_memory(const std::string& bus_id) {
+  void* device = nvml_device_at(bus_id);
   std::array<NvmlProcess, 256> processes{};
   unsigned count = processes.size();
-  if (!started || !call_nvml("nvmlDeviceGetHandleByPciBusId_v2", bus_id, &device) ||
+  if (device == nullptr ||
       !call_nvml("nvmlDeviceGetComputeRunningProcesses_v3", device, &count, processes.data())) {
     return std::nullopt;
   }

@@ -25,6 +25,8 @@ struct PinOptions {
 class GaugeCalls : public virtual Device {
  public:
   [[nodiscard]] virtual Bytes free_memory() = 0;
+  /// The same from the system, where that can be known. It creates no context.
+  [[nodiscard]] virtual std::optional<Bytes> free_memory_from_outside() = 0;
   /// All that this process has on the device, CUDA's own memory too, where that can be known.
   [[nodiscard]] virtual std::optional<Bytes> process_memory() = 0;
   [[nodiscard]] virtual HostMemory host_memory() = 0;

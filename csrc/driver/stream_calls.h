@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "driver/device.h"
@@ -8,6 +10,9 @@
 namespace torch_pool {
 
 enum class EventHandle : std::uintptr_t {};
+
+/// A hash of some bytes. It is comparable only with others from the same device and process.
+using Fingerprint = std::array<std::uint64_t, 2>;
 
 struct StreamOptions {
   int priority = 0;          ///< Lower runs first.
@@ -59,6 +64,9 @@ class StreamCalls : public virtual Device {
   virtual void fill(Stream stream, Range range, std::uint8_t value) = 0;
   /// Queues a copy. Either end may be on the host, and must stay valid until the copy is done.
   virtual void copy(Stream stream, Address to, Range from) = 0;
+  /// Of each range of whole pages, after the work that is queued on `stream`. It waits for that.
+  [[nodiscard]] virtual std::vector<Fingerprint> fingerprints(Stream stream,
+                                                              std::span<const Range> ranges) = 0;
 };
 
 /// Sole owner of a recorded event. The driver must outlive it.

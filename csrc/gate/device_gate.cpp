@@ -49,6 +49,10 @@ KnownPointers known_pointers;
 void DeviceGate::attach(c10::Device device, std::shared_ptr<Guard> guard, Backend backend) {
   auto* const gate = new DeviceGate(device, std::move(guard), std::move(backend));
   gate->offloader().set_gate(*gate);
+  gate->guard().watch().set_gate([](bool is_on) {
+    watching_ += is_on ? 1 : -1;
+    if (is_on) intercept_operators();
+  });
   gate->next_ = first_;
   while (!first_.compare_exchange_weak(gate->next_, gate)) {
   }
@@ -57,6 +61,13 @@ void DeviceGate::attach(c10::Device device, std::shared_ptr<Guard> guard, Backen
 DeviceGate* DeviceGate::up_for(c10::Device device) {
   for (DeviceGate* gate = first_; gate != nullptr; gate = gate->next_) {
     if (gate->device_ == device) return gate->offloader().is_awake() ? gate : nullptr;
+  }
+  return nullptr;
+}
+
+DeviceGate* DeviceGate::watching(c10::Device device) {
+  for (DeviceGate* gate = first_; gate != nullptr; gate = gate->next_) {
+    if (gate->device_ == device) return gate->guard().watch().is_on() ? gate : nullptr;
   }
   return nullptr;
 }

@@ -25,6 +25,9 @@ class DeviceGate final : public Gate {
   [[nodiscard]] static bool any_is_up() { return raised_.load(std::memory_order_relaxed) > 0; }
   /// Null unless the device's gate is up.
   [[nodiscard]] static DeviceGate* up_for(c10::Device device);
+  /// The same for the devices whose `UseWatch` is on.
+  [[nodiscard]] static bool any_watches() { return watching_.load(std::memory_order_relaxed) > 0; }
+  [[nodiscard]] static DeviceGate* watching(c10::Device device);
   /// Each that `attach` has made, the latest first.
   [[nodiscard]] static DeviceGate* first() { return first_; }
   [[nodiscard]] DeviceGate* next() const { return next_; }
@@ -56,6 +59,7 @@ class DeviceGate final : public Gate {
 
   static inline std::atomic<DeviceGate*> first_{nullptr};
   static inline std::atomic<int> raised_{0};
+  static inline std::atomic<int> watching_{0};
   c10::Device device_;
   std::shared_ptr<Guard> guard_;
   Backend backend_;

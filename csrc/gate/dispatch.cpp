@@ -4,7 +4,7 @@
 
 #include "base/on_exit.h"
 #include "base/process.h"
-#include "gate/passage.h"
+#include "gate/watched_use.h"
 
 // Its header would bring in most of autograd.
 namespace torch::autograd {
@@ -61,6 +61,13 @@ bool takes_copies(const c10::OperatorHandle& op) {
   return !op.hasTag(at::Tag::inplace_view) && std::ranges::any_of(op.schema().returns(), is_tensor);
 }
 
+/// False for one that only looks at a tensor's storage, or changes how the tensor lies in it.
+bool touches_bytes(const c10::OperatorHandle& op) {
+  const std::string& name = op.operator_name().name;
+  return !op.hasTag(at::Tag::inplace_view) && name != "aten::record_stream" &&
+         name != "aten::is_set_to";
+}
+
 /// Batch norm writes to its statistics without saying so.
 bool is_written(const c10::Argument& argument) {
   const c10::AliasInfo* const alias = argument.alias_info();
@@ -74,9 +81,20 @@ class GateKernel final : public c10::OperatorKernel {
         model_{kind, name_, std::hash<c10::OperatorName>{}(op.operator_name())},
         takes_copies_(takes_copies(op)),
         is_repeatable_(kind == Call::Kind::computes && is_repeatable(op)),
+        is_watched_(kind != Call::Kind::delegates && touches_bytes(op)),
         below_(c10::DispatchKeySet::FULL_AFTER, key) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    if (!DeviceGate::any_watches() || !is_watched_ || is_computing) return pass(op, keys, stack);
+    WatchedUse use;
+    for (const auto& each : torch::jit::last(*stack, op.schema().arguments().size())) use.add(each);
+    use.begin(model_.kind == Call::Kind::computes);
+    pass(op, keys, stack);
+  }
+
+ private:
+  /// Takes the call past the offloaders.
+  void pass(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     if (!DeviceGate::any_is_up() || is_computing || Offloader::is_running() || in_forked_child()) {
       return op.redispatchBoxed(keys & below_, stack);
     }
@@ -105,11 +123,11 @@ class GateKernel final : public c10::OperatorKernel {
     passage.end();
   }
 
- private:
   std::string name_;
   Call model_;
   bool takes_copies_;
   bool is_repeatable_;
+  bool is_watched_;
   c10::DispatchKeySet below_;
 };
 

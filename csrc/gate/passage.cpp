@@ -17,17 +17,6 @@ bool is_plain(const c10::TensorImpl& tensor) {
   return typeid(tensor) == typeid(c10::TensorImpl) && !tensor.is_python_dispatch();
 }
 
-/// The dense tensors that a sparse one is made of.
-std::vector<at::Tensor> parts_of(const c10::TensorImpl& tensor) {
-  if (const auto* listed = dynamic_cast<const at::SparseTensorImpl*>(&tensor)) {
-    return {listed->indices(), listed->values()};
-  }
-  if (const auto* packed = dynamic_cast<const at::SparseCsrTensorImpl*>(&tensor)) {
-    return {packed->compressed_indices(), packed->plain_indices(), packed->values()};
-  }
-  return {};
-}
-
 /// Of a tensor that needs gradients. A linear layer's product gets a view of its weight.
 bool is_weight(const at::Tensor& tensor) {
   return tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf();
@@ -38,6 +27,16 @@ bool can_be_tracked(const Operand& operand) {
 }
 
 }  // namespace
+
+std::vector<at::Tensor> parts_of(const c10::TensorImpl& tensor) {
+  if (const auto* listed = dynamic_cast<const at::SparseTensorImpl*>(&tensor)) {
+    return {listed->indices(), listed->values()};
+  }
+  if (const auto* packed = dynamic_cast<const at::SparseCsrTensorImpl*>(&tensor)) {
+    return {packed->compressed_indices(), packed->plain_indices(), packed->values()};
+  }
+  return {};
+}
 
 bool is_dense(const at::Tensor& tensor) {
   return is_plain(*tensor.unsafeGetTensorImpl()) && tensor.has_storage() &&

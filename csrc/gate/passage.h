@@ -12,6 +12,9 @@ namespace torch_pool {
 /// Empty unless it has memory of its own. Its `part` may be too small to be tracked.
 [[nodiscard]] std::optional<Operand> operand_of(const c10::TensorImpl& tensor);
 
+/// The dense tensors that a sparse one is made of.
+[[nodiscard]] std::vector<at::Tensor> parts_of(const c10::TensorImpl& tensor);
+
 /// Whether its storage, sizes and strides say all about it.
 [[nodiscard]] bool is_dense(const at::Tensor& tensor);
 [[nodiscard]] bool is_large(const at::Tensor& tensor);

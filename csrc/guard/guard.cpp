@@ -1,5 +1,6 @@
 #include "guard/guard.h"
 
+#include "base/on_exit.h"
 #include "offload/offloader.h"
 
 namespace torch_pool {
@@ -15,6 +16,8 @@ struct Intervals {
   Seconds pressure{0.1};
 };
 constexpr Intervals kInterval;
+/// Each try waits for the device, and then for a second.
+constexpr int kMostTriesToSwap = 30;
 
 }  // namespace
 
@@ -48,9 +51,26 @@ Hooks Guard::hooks() {
             const std::scoped_lock lock(mutex_);
             last_oom_ = shortage;
           },
+      .while_untouched = std::bind_front(&Guard::while_untouched, this),
       .offloading = [this] { return offloader_.get(); },
       .wants_tidying = [this] { ticker_.wake(); },
   };
+}
+
+void Guard::while_untouched(const std::function<void()>& swap) {
+  using enum Offloader::Urgency;
+  const auto swap_and_watch = [&] {
+    swap();
+    watch_.set(UseWatch::Reason::paused, pool_.has_unreadable());
+  };
+  if (offloader_->while_untouched(swap_and_watch, high)) return;
+  // A backward pass goes from one operator to the next without sleeping, until the gate stops it.
+  const OnExit lower([&] { watch_.set(UseWatch::Reason::swap, false); });
+  for (int tried = 0; tried < kMostTriesToSwap; ++tried) {
+    watch_.set(UseWatch::Reason::swap, true);
+    if (offloader_->while_untouched(swap_and_watch, tried == 0 ? high : highest)) return;
+  }
+  throw PauseError("memory cannot move, because another thread stays inside one operator");
 }
 
 void Guard::configure(const Configurator::Change& change, Stream stream,

@@ -36,6 +36,7 @@ class Guard {
   [[nodiscard]] Pool& pool() { return pool_; }
   [[nodiscard]] const Runtime& runtime() const { return surroundings_.runtime; }
   [[nodiscard]] Offloader& offloader() { return *offloader_; }
+  [[nodiscard]] UseWatch& watch() { return watch_; }
   [[nodiscard]] Recovery& recovery() { return recovery_; }
   [[nodiscard]] Reservations& reservations() { return reservations_; }
   [[nodiscard]] Scopes& scopes() { return scopes_; }
@@ -74,6 +75,8 @@ class Guard {
   };
 
   [[nodiscard]] Hooks hooks();
+  /// The pool's hook of that name. Throws `PauseError` if a thread stays inside an operator.
+  void while_untouched(const std::function<void()>& swap);
   [[nodiscard]] std::optional<Seconds> tick();
   void follow_pressure();
   [[nodiscard]] std::optional<Seconds> check_watchdog();
@@ -81,6 +84,7 @@ class Guard {
   Surroundings surroundings_;
   Pool pool_;
   std::unique_ptr<Offloader> offloader_;
+  UseWatch watch_;
   Recovery recovery_{surroundings_.runtime};
   Reservations reservations_{pool_, surroundings_.runtime};
   Configurator configurator_{pool_, reservations_, surroundings_.runtime, surroundings_.first_used};
@@ -88,7 +92,7 @@ class Guard {
   InFlight in_flight_{pool_};
   SpareStreams spare_streams_{pool_.driver()};
   PressureChanges changes_;
-  Cooperation cooperation_{pool_, scopes_, surroundings_.runtime};
+  Cooperation cooperation_{pool_, scopes_, *offloader_, watch_, surroundings_.runtime};
 
   std::mutex mutex_;  ///< A leaf, for the members below.
   std::optional<Shortage> last_oom_;

@@ -76,10 +76,16 @@ std::vector<Demotion::UsedPage> Demotion::coldest(const Session& session,
 }
 
 Bytes Demotion::demote_pages(const Session& session, std::vector<UsedPage> cold, bool is_limited) {
-  std::vector<Outgoing> outgoing = with_host_pages(std::move(cold), is_limited);
+  std::vector<Outgoing> outgoing = take_unchanged(session, cold);
   const OnExit put_back([&] {
     for (Outgoing& each : outgoing) cache_.put(std::move(each.host_pages));
   });
+  // What does not fit under the limit is the warmest.
+  const Bytes room = arena_.lock()->budget().room_on_host();
+  const Bytes most = is_limited ? room + cache_.spare_bytes(HostUse::offloading) : kUnlimited;
+  std::vector<Outgoing> changed = ranges_of(std::move(cold), most);
+  take_host_pages(changed, is_limited);
+  std::ranges::move(changed, std::back_inserter(outgoing));
   Bytes moved = 0;
   // Device pages that a reservation needs stay in the pool, idle, at these addresses.
   std::optional<Range> elsewhere;
@@ -106,12 +112,37 @@ Bytes Demotion::demote_pages(const Session& session, std::vector<UsedPage> cold,
   return moved;
 }
 
-std::vector<Outgoing> Demotion::with_host_pages(std::vector<UsedPage> cold, bool is_limited) {
-  const auto room = [&] {
-    return is_limited ? arena_.lock()->budget().room_on_host() : kUnlimited;
-  };
-  // What does not fit under the limit is the warmest.
-  const Bytes most = is_limited ? room() + cache_.spare_bytes(HostUse::offloading) : kUnlimited;
+std::vector<Outgoing> Demotion::take_unchanged(const Session& session,
+                                               std::vector<UsedPage>& cold) {
+  std::map<Address, UsedPage> left;
+  for (const UsedPage& page : cold) {
+    if (page.home.place == Place::device) left.emplace(page.home.range.start, page);
+  }
+  std::vector<Range> ranges = cache_.kept_copies();
+  std::erase_if(ranges, [&](Range range) {
+    Address at = range.start;
+    while (at < range.end() && left.contains(at) && left.at(at).area == left.at(range.start).area) {
+      at = left.at(at).home.range.end();
+    }
+    return at != range.end();
+  });
+  const std::vector<Fingerprint> prints = swap_.fingerprints(session, ranges);
+  std::vector<Outgoing> outgoing;
+  for (std::size_t at = 0; at < prints.size(); ++at) {
+    const Range range = ranges[at];
+    HostPage kept = cache_.take_copy(range, prints[at]);
+    if (!kept.page) continue;
+    const UsedPage& first = left.at(range.start);
+    Outgoing& each = outgoing.emplace_back(Outgoing{first.area, range, first.anchor});
+    each.copies.push_back({range, kept.page->window, kept.page.get()});
+    each.host_pages.push_back(std::move(kept));
+    each.is_copied = true;
+    std::erase_if(cold, [&](const UsedPage& page) { return range.contains(page.home.range); });
+  }
+  return outgoing;
+}
+
+std::vector<Outgoing> Demotion::ranges_of(std::vector<UsedPage> cold, Bytes most) {
   Bytes whole = 0;
   std::erase_if(cold, [&](const UsedPage& page) {
     if (page.home.place == Place::host || page.home.range.size > most - whole) return true;
@@ -123,8 +154,12 @@ std::vector<Outgoing> Demotion::with_host_pages(std::vector<UsedPage> cold, bool
   for (const ArenaLock lock = arena_.lock(); const auto& [area, home, anchor] : cold) {
     add_outgoing(outgoing, *area, home.range, anchor, whole);
   }
+  return outgoing;
+}
+
+void Demotion::take_host_pages(std::vector<Outgoing>& outgoing, bool is_limited) {
   const auto take_pages = [&](Outgoing& each) {
-    const Bytes left = room();
+    const Bytes left = is_limited ? arena_.lock()->budget().room_on_host() : kUnlimited;
     bool has_taken = false;
     pages_.driver.attempt([&] { has_taken = each.take_pages(cache_, HostUse::offloading, left); });
     return has_taken;
@@ -135,7 +170,6 @@ std::vector<Outgoing> Demotion::with_host_pages(std::vector<UsedPage> cold, bool
     return take_pages(each);
   });
   outgoing.erase(first_without, outgoing.end());
-  return outgoing;
 }
 
 std::optional<Address> Demotion::map_elsewhere(Range range) {

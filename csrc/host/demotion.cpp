@@ -28,31 +28,44 @@ Bytes Demotion::arrange(std::span<const Address> cold, Bytes size, const Caller&
   return demoted + (promotion.most > 0 ? promote(promotion, caller) : 0);
 }
 
-Bytes Demotion::demote_any(Bytes size, bool is_limited, const Caller& caller) {
+Bytes Demotion::demote_any(Bytes size, bool is_limited, const Caller& caller, const Sort& sort) {
   return in_session(caller, Taking::all, [&](const Session& session) {
-    std::vector<Address> all;
-    ArenaLock lock = arena_.lock();
-    lock->live().for_each([&](Address start, const Block& /*any*/) { all.push_back(start); });
-    const Bytes most = std::min(size, surplus(lock->reservable_bytes(), lock->budget().floor()));
-    lock.unlock();
-    std::ranges::sort(all);
-    return demote_pages(session, coldest(session, all, most, false), is_limited);
+    return demote_pages(session, any_pages(session, size, sort), is_limited);
   });
 }
 
-Bytes Demotion::promote_all(const Caller& caller) {
-  return host_bytes() > 0 && collect_idle(caller) ? promote({}, caller) : 0;
+void Demotion::make_host_pages(Bytes size, const Sort& sort) {
+  if (cache_.spare_bytes(HostUse::offloading) > 0) return;
+  std::optional<Session> session;
+  session.emplace(swap_, [](const ArenaLock& lock) { return spaces_for(lock, Taking::all); });
+  std::vector<Outgoing> outgoing = ranges_of(any_pages(*session, size, sort), kUnlimited);
+  session.reset();
+  take_host_pages(outgoing, false);
+  for (Outgoing& each : outgoing) cache_.put(std::move(each.host_pages));
+}
+
+std::vector<Demotion::UsedPage> Demotion::any_pages(const Session& session, Bytes size,
+                                                    const Sort& sort) {
+  std::vector<Address> all;
+  ArenaLock lock = arena_.lock();
+  lock->live().for_each([&](Address start, const Block& /*any*/) { all.push_back(start); });
+  const Bytes most = std::min(size, surplus(lock->reservable_bytes(), lock->budget().floor()));
+  lock.unlock();
+  std::ranges::sort(all);
+  if (sort) sort(all);
+  return coldest(session, all, most, false);
+}
+
+Bytes Demotion::promote_all(const Caller& caller, bool may_leave_again) {
+  if (host_bytes() == 0 || !collect_idle(caller)) return 0;
+  return promote({.keeps_copies = may_leave_again}, caller);
 }
 
 Bytes Demotion::unspill(const Caller& caller) {
-  if (host_bytes() == 0) return 0;
-  swap_.wait_for_device_to("unspill", caller.stream);
   if (!arena_.lock_unchanging()->spaces().spill().is_present()) {
     throw PauseError("cannot unspill while the pool is paused");
   }
-  const Bytes moved = promote_all(caller);
-  release_spare_host_pages(caller);
-  return moved;
+  return promote_all(caller);
 }
 
 bool Demotion::release_spare_host_pages(const Caller& caller) {

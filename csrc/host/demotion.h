@@ -23,6 +23,9 @@ class Demotion {
         cache_(cache),
         swap_(swap) {}
 
+  /// Puts the coldest blocks first.
+  using Sort = std::function<void(std::vector<Address>&)>;
+
   // These return the bytes that they moved. All but the first do nothing during a capture.
 
   /// Demotes about `size` more bytes of `cold`.
@@ -31,11 +34,15 @@ class Demotion {
   Bytes arrange(std::span<const Address> cold, Bytes size, const Caller& caller);
   /// Demotes any blocks, but gives up no reserved page. With `is_limited`, new host pages stay
   /// within the `spill` or `offload` setting.
-  Bytes demote_any(Bytes size, bool is_limited, const Caller& caller);
-  Bytes promote_all(const Caller& caller);
-
-  /// Promotes all that fits, and gives the host pages back. Throws `PauseError`.
+  Bytes demote_any(Bytes size, bool is_limited, const Caller& caller, const Sort& sort = {});
+  /// As much as there is room for. With `may_leave_again`, see Note [Kept copies].
+  Bytes promote_all(const Caller& caller, bool may_leave_again = false);
+  /// The same, but it throws `PauseError` while the pool is paused.
   Bytes unspill(const Caller& caller);
+
+  /// Makes the spare pages that a first `demote_any` will need, which takes far longer than the
+  /// swap. The blocks may be in use meanwhile.
+  void make_host_pages(Bytes size, const Sort& sort);
   /// Gives back the host pages that hold nothing. False if there were none.
   bool release_spare_host_pages(const Caller& caller);
   /// The bytes of the live block at `start` that are on the host.
@@ -58,6 +65,7 @@ class Demotion {
     std::set<Address> staying{};  ///< The homes of host pages to leave alone.
     Bytes most = kUnlimited;
     bool may_borrow_headroom = true;
+    bool keeps_copies = false;
   };
 
   /// Runs `work` once the device is idle and the spaces are this thread's, unless it cannot be.
@@ -75,9 +83,17 @@ class Demotion {
   /// shared with another process, or not in the session's spaces.
   [[nodiscard]] std::vector<UsedPage> coldest(const Session& session, std::span<const Address> cold,
                                               Bytes size, bool counts_host_pages);
+  [[nodiscard]] std::vector<UsedPage> any_pages(const Session& session, Bytes size,
+                                                const Sort& sort);
   /// Demotes those that are on the device, for as long as host pages are to be had.
   Bytes demote_pages(const Session& session, std::vector<UsedPage> cold, bool is_limited);
-  [[nodiscard]] std::vector<Outgoing> with_host_pages(std::vector<UsedPage> cold, bool is_limited);
+  /// Takes from `cold` the pages whose copies on the host are still right.
+  [[nodiscard]] std::vector<Outgoing> take_unchanged(const Session& session,
+                                                     std::vector<UsedPage>& cold);
+  /// The first device pages, up to `most` bytes.
+  [[nodiscard]] std::vector<Outgoing> ranges_of(std::vector<UsedPage> cold, Bytes most);
+  /// It removes the ranges for which there are none.
+  void take_host_pages(std::vector<Outgoing>& outgoing, bool is_limited);
   [[nodiscard]] std::optional<Address> map_elsewhere(Range range);
 
   // To the device: promote.cpp
@@ -86,6 +102,7 @@ class Demotion {
   Bytes promote(const Promotion& promotion, const Caller& caller);
   [[nodiscard]] std::vector<UsedPage> host_pages(const Session& session,
                                                  const Promotion& promotion);
+  void keep_copies(const Session& session, std::span<const Range> promoted);
   [[nodiscard]] bool promote_together(const Session& session, std::span<const UsedPage> pages,
                                       Miss miss);
 

@@ -37,8 +37,42 @@ HostPage HostCache::take_spare(HostUse use, Bytes size) {
   const std::scoped_lock lock(mutex_);
   const auto above = spare_.upper_bound({use, size});
   if (above == spare_.begin() || std::prev(above)->first.first != use) return {};
-  spare_bytes_.at(index_of(use)) -= std::prev(above)->first.second;
-  return std::move(spare_.extract(std::prev(above)).mapped());
+  return extract(std::prev(above));
+}
+
+HostPage HostCache::extract(Spares::iterator spare) {
+  HostPage taken = std::move(spare_.extract(spare).mapped());
+  spare_bytes_.at(index_of(taken.use)) -= taken.page->size;
+  taken.last_home = {};
+  taken.contents.reset();
+  return taken;
+}
+
+HostCache::Spares::iterator HostCache::last_at(Range home) {
+  const auto [first, last] = spare_.equal_range({HostUse::offloading, home.size});
+  const auto found =
+      std::find_if(first, last, [&](auto& each) { return each.second.last_home == home.start; });
+  return found != last ? found : spare_.end();
+}
+
+void HostCache::keep_copy(Range home, Fingerprint contents) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = last_at(home); found != spare_.end()) found->second.contents = contents;
+}
+
+std::vector<Range> HostCache::kept_copies() {
+  std::vector<Range> homes;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [key, spare] : spare_) {
+    if (spare.contents) homes.push_back({spare.last_home, spare.page->size});
+  }
+  return homes;
+}
+
+HostPage HostCache::take_copy(Range home, Fingerprint contents) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = last_at(home);
+  return found != spare_.end() && found->second.contents == contents ? extract(found) : HostPage{};
 }
 
 HostPage HostCache::take_any(HostUse use) {
@@ -60,8 +94,19 @@ void HostCache::put(HostPages pages) {
   for (HostPage& page : pages) put(std::move(page));
 }
 
-void HostCache::put(Pages pages) {
-  for (std::unique_ptr<Page>& page : pages) put(counted(std::move(page), HostUse::offloading));
+void HostCache::put(Pages pages, Address home) {
+  for (std::unique_ptr<Page>& page : pages) {
+    // An older copy of these addresses is of no use any more, and must not be taken for this one.
+    for (const std::scoped_lock lock(mutex_); auto& [key, spare] : spare_) {
+      if (home == Address{}) break;
+      if (!Range{spare.last_home, spare.page->size}.overlaps({home, page->size})) continue;
+      spare.last_home = {};
+      spare.contents.reset();
+    }
+    HostPage spare = counted(std::move(page), HostUse::offloading);
+    spare.last_home = home;
+    put(std::move(spare));
+  }
 }
 
 bool HostCache::release(HostUse use, const std::function<bool()>& wait) {

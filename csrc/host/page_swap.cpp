@@ -132,10 +132,10 @@ Events PageSwap::queue_copies(std::span<const Outgoing> outgoing) {
   StreamCalls& driver = order_.driver;
   Events copied;
   for (const Outgoing& each : outgoing) {
+    std::shared_ptr<Event>& done = copied.emplace_back();
+    if (each.is_copied || each.copies.empty()) continue;
     for (const HostCopy& copy : each.copies) driver.copy(copy_stream(), copy.start, copy.range);
-    copied.push_back(each.copies.empty()
-                         ? nullptr
-                         : std::make_shared<Event>(driver, driver.record_event(copy_stream())));
+    done = std::make_shared<Event>(driver, driver.record_event(copy_stream()));
   }
   return copied;
 }
@@ -147,6 +147,14 @@ bool PageSwap::map_in_place(std::span<const HostCopy> copies) {
   }
   const ActivityLog::Timer timer(pages_.activity);
   return order_.driver.attempt([&] { order_.driver.insist([&] { pages_.mapper.map(wanted); }); });
+}
+
+std::vector<Fingerprint> PageSwap::fingerprints(const Session& /*session*/,
+                                                std::span<const Range> ranges) {
+  std::vector<Fingerprint> prints;
+  if (ranges.empty()) return prints;
+  order_.driver.attempt([&] { prints = order_.driver.fingerprints(copy_stream(), ranges); });
+  return prints;
 }
 
 Miss PageSwap::miss_for(const ArenaLock& lock, Bytes size, const Caller& caller) {

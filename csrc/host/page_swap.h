@@ -14,6 +14,7 @@ struct Outgoing {
   Bytes largest_page = 0;          ///< Of the host pages that are made for it.
   HostPages host_pages{};          ///< They tile `range`, if there are any.
   std::vector<HostCopy> copies{};  ///< By address. Empty if the contents do not matter.
+  bool is_copied = false;          ///< The host pages have the contents already.
 
   /// Gives it host pages, with a copy into each. False if there are too few.
   [[nodiscard]] bool take_pages(HostCache& cache, HostUse use, Bytes room);
@@ -88,6 +89,9 @@ class PageSwap {
   /// none. `copies` are by address, and `steps` needs no `fill` or `wait_for_copies`.
   [[nodiscard]] bool to_device(const Session& session, Miss& miss, std::span<const Slot> slots,
                                std::span<const HostCopy> copies, Grower::Steps steps);
+  /// Of each range, or none if the driver fails.
+  [[nodiscard]] std::vector<Fingerprint> fingerprints(const Session& session,
+                                                      std::span<const Range> ranges);
   /// A need for `size` bytes of device pages, to pass to `to_device`.
   [[nodiscard]] static Miss miss_for(const ArenaLock& lock, Bytes size, const Caller& caller);
 

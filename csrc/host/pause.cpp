@@ -73,6 +73,10 @@ std::pair<std::vector<Outgoing>, std::size_t> outgoing_of(const ArenaLock& lock,
   return {std::move(full), with_contents};
 }
 
+bool is_mapped_in_place(const HostCopy& copy) {
+  return copy.page != nullptr && std::ranges::count(copy.page->mappings, copy.range.start) > 0;
+}
+
 /// Pages of one size in a row make one slot, which idle pages of any size may fill.
 void append_slots(const AbsentPages& pages, std::vector<Slot>& slots) {
   for (const auto& [start, page] : pages) {
@@ -89,13 +93,27 @@ void append_slots(const AbsentPages& pages, std::vector<Slot>& slots) {
 PauseReport Pause::pause(Tag tag, Contents contents, const Caller& caller) {
   swap_.wait_for_device_to("pause", caller.stream);
   reclaimer_.release_idle_host_pages(caller);
+  if (contents == Contents::keep) make_host_pages(tag);
+  PauseReport report;
+  hold_([&] { report = swap_out(tag, contents, caller); });
+  return report;
+}
+
+void Pause::make_host_pages(Tag tag) {
+  if (cache_.spare_bytes(HostUse::pausing) > 0) return;
+  std::optional<Session> session;
+  session.emplace(swap_, [&](const ArenaLock& lock) { return spaces_to_pause(lock, tag); });
+  auto [outgoing, with_contents] = outgoing_of(arena_.lock(), session->spaces(), Contents::keep);
+  session.reset();
+  if (take_host_pages(std::span(outgoing).first(with_contents))) put_back_host_pages(outgoing);
+}
+
+PauseReport Pause::swap_out(Tag tag, Contents contents, const Caller& caller) {
   Session session(swap_, [&](const ArenaLock& lock) { return spaces_to_pause(lock, tag); });
   // Other threads may have queued work until the spaces were taken from them.
   swap_.wait_for_device_to("pause", caller.stream);
   auto [outgoing, with_contents] = outgoing_of(arena_.lock(), session.spaces(), contents);
-  const OnExit put_back([this, &outgoing = outgoing] {
-    for (Outgoing& each : outgoing) cache_.put(std::move(each.host_pages));
-  });
+  const OnExit put_back([this, &outgoing = outgoing] { put_back_host_pages(outgoing); });
   find_host_memory(std::span(outgoing).first(with_contents));
   // Once its copies are queued, a pause cannot fail.
   swap_.to_host(
@@ -105,7 +123,10 @@ PauseReport Pause::pause(Tag tag, Contents contents, const Caller& caller) {
   PauseReport report;
   const ArenaLock lock = arena_.lock();
   for (Space* space : session.spaces()) {
-    report.released += paused_(lock)[space].size;
+    Paused& paused = paused_(lock)[space];
+    paused.is_unreadable =
+        contents == Contents::discard || !std::ranges::all_of(paused.copies, is_mapped_in_place);
+    report.released += paused.size;
     report.unmovable += space->plain.used;
     forget_idle_pages(lock, *space, caller);
   }
@@ -113,28 +134,35 @@ PauseReport Pause::pause(Tag tag, Contents contents, const Caller& caller) {
   return report;
 }
 
-/// Host pages for all of them or, where the driver makes none, pinned memory.
-void Pause::find_host_memory(std::span<Outgoing> outgoing) {
+bool Pause::take_host_pages(std::span<Outgoing> outgoing) {
   constexpr HostUse kUse = HostUse::pausing;
   Bytes size = 0;
   for (const Outgoing& each : outgoing) size += each.range.size;
-  const auto take_pages = [&] {
-    const Bytes spares = cache_.spare_bytes(kUse) + cache_.spare_bytes(HostUse::offloading);
-    return surplus(size, spares) <= pages_.driver.host_memory().spare() &&
-           std::ranges::all_of(
-               outgoing, [&](Outgoing& each) { return each.take_pages(cache_, kUse, kUnlimited); });
-  };
+  const auto take = [&](Outgoing& each) { return each.take_pages(cache_, kUse, kUnlimited); };
+  const Bytes spares = cache_.spare_bytes(kUse) + cache_.spare_bytes(HostUse::offloading);
   bool has_pages = size == 0;
+  pages_.driver.attempt([&] {
+    has_pages = has_pages || (surplus(size, spares) <= pages_.driver.host_memory().spare() &&
+                              std::ranges::all_of(outgoing, take));
+  });
+  if (!has_pages) put_back_host_pages(outgoing);
+  return has_pages;
+}
+
+void Pause::put_back_host_pages(std::span<Outgoing> outgoing) {
+  for (Outgoing& each : outgoing) {
+    cache_.put(std::exchange(each.host_pages, {}));
+    each.copies.clear();
+  }
+}
+
+/// Host pages for all of them or, where the driver makes none, pinned memory.
+void Pause::find_host_memory(std::span<Outgoing> outgoing) {
   // The spare pages may be of the wrong sizes, and take the room for others.
   for (bool is_worth_trying = true; is_worth_trying;) {
-    const bool had_spares = cache_.spare_bytes(kUse) > 0;
-    pages_.driver.attempt([&] { has_pages = has_pages || take_pages(); });
-    if (has_pages) return;
-    for (Outgoing& each : outgoing) {
-      cache_.put(std::exchange(each.host_pages, {}));
-      each.copies.clear();
-    }
-    is_worth_trying = cache_.release(kUse) && had_spares;
+    const bool had_spares = cache_.spare_bytes(HostUse::pausing) > 0;
+    if (take_host_pages(outgoing)) return;
+    is_worth_trying = cache_.release(HostUse::pausing) && had_spares;
   }
   std::vector<std::vector<Range>> wanted;
   for (const Outgoing& each : outgoing) wanted.push_back({each.range});
@@ -184,11 +212,15 @@ void Pause::forget_idle_pages(const ArenaLock& lock, Space& space, const Caller&
 
 Pause::Attempt Pause::try_resume(Tag tag, const Caller& caller) {
   swap_.wait_for_device_to("resume", caller.stream);
-  if (const Attempt attempt = resume_once(tag, caller); attempt.resumed) return attempt;
+  Attempt attempt;
+  const auto swap_in = [&] { attempt = resume_once(tag, caller); };
+  hold_(swap_in);
+  if (attempt.resumed) return attempt;
   // Released memory can come back as pages of the sizes that fit. Releasing may call a user's
   // allocator, so it happens between two sessions. See Note [Tickets and foreign code].
   reclaimer_.release_idle(caller);
-  return resume_once(tag, caller);
+  hold_(swap_in);
+  return attempt;
 }
 
 Pause::Attempt Pause::resume_once(Tag tag, const Caller& caller) {
@@ -281,6 +313,12 @@ void Pause::release_everything() {
     cache_.put(std::move(paused.host_pages));
   }
   cache_.release(HostUse::pausing);
+}
+
+bool Pause::is_unreadable(const ArenaLock& lock, const Space* space) {
+  return std::ranges::any_of(paused_(lock), [&](const auto& each) {
+    return (space == nullptr || each.first == space) && each.second.is_unreadable;
+  });
 }
 
 const AbsentPages& Pause::absent_pages(const ArenaLock& lock, const Space& space) {

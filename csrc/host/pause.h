@@ -29,6 +29,8 @@ using AbsentPages = std::map<Address, AbsentPage>;
 /// used. Those pages are not in the page table, so no limit of the pool counts them.
 class Pause {
  public:
+  /// Runs a step while nothing else touches device memory.
+  using Hold = std::function<void(const std::function<void()>&)>;
   struct Attempt {
     bool resumed = false;
     Bytes needed = 0;
@@ -36,7 +38,7 @@ class Pause {
 
   Pause(SharedArena& arena, PageStore& pages, std::shared_ptr<Driver> driver,
         UnderLock<Planner>& planner, Grower& grower, Reclaimer& reclaimer, HostCache& cache,
-        PageSwap& swap)
+        PageSwap& swap, Hold hold)
       : arena_(arena),
         pages_(pages),
         planner_(planner),
@@ -44,6 +46,7 @@ class Pause {
         reclaimer_(reclaimer),
         cache_(cache),
         swap_(swap),
+        hold_(std::move(hold)),
         pinned_(std::move(driver)) {}
 
   /// Of a region or, with no tag, of everything. Throws `PauseError`, or `Exhausted` if the host
@@ -58,6 +61,9 @@ class Pause {
 
   [[nodiscard]] Bytes host_bytes() const { return cache_.bytes_for_pausing() + pinned_.size(); }
   [[nodiscard]] const AbsentPages& absent_pages(const ArenaLock& lock, const Space& space);
+  /// Whether the space is paused, and a kernel would fault on its blocks. With none, whether any
+  /// is.
+  [[nodiscard]] bool is_unreadable(const ArenaLock& lock, const Space* space = nullptr);
 
  private:
   using Session = PageSwap::Session;
@@ -68,8 +74,15 @@ class Pause {
     Bytes size = 0;  ///< Of those pages.
     std::vector<HostCopy> copies;
     HostPages host_pages;
+    bool is_unreadable = false;
   };
 
+  /// Making them takes far longer than the swap, so it is done before other threads are held up.
+  void make_host_pages(Tag tag);
+  [[nodiscard]] PauseReport swap_out(Tag tag, Contents contents, const Caller& caller);
+  /// For all of them or for none.
+  [[nodiscard]] bool take_host_pages(std::span<Outgoing> outgoing);
+  void put_back_host_pages(std::span<Outgoing> outgoing);
   void find_host_memory(std::span<Outgoing> outgoing);
   void give_up_pages(const ArenaLock& lock, Outgoing& outgoing, PageSupply::Batch& batch);
   void forget_idle_pages(const ArenaLock& lock, Space& space, const Caller& caller);
@@ -86,6 +99,7 @@ class Pause {
   Reclaimer& reclaimer_;
   HostCache& cache_;
   PageSwap& swap_;
+  Hold hold_;
   PinnedCopies pinned_;  ///< Only the thread that has the session changes it.
   UnderLock<std::map<const Space*, Paused>> paused_;
   UnderLock<std::set<Tag>> resumed_;

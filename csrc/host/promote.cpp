@@ -19,17 +19,24 @@ Bytes Demotion::promote(const Promotion& promotion, const Caller& caller) {
     Bytes moved = 0;
     // All at once is fastest. If that does not fit, half as many are tried, and so on.
     std::span rest(all);
+    std::vector<Range> promoted;
     for (std::size_t count = rest.size(); count > 0 && !rest.empty();) {
       const std::span some = rest.first(std::min(count, rest.size()));
       if (!promote_together(session, some, miss)) {
         count = some.size() / 2;
         continue;
       }
-      for (const UsedPage& each : some) moved += each.home.range.size;
+      for (const UsedPage& each : some) moved += promoted.emplace_back(each.home.range).size;
       rest = rest.subspan(some.size());
     }
+    if (promotion.keeps_copies) keep_copies(session, promoted);
     return moved;
   });
+}
+
+void Demotion::keep_copies(const Session& session, std::span<const Range> promoted) {
+  const std::vector<Fingerprint> prints = swap_.fingerprints(session, promoted);
+  for (std::size_t at = 0; at < prints.size(); ++at) cache_.keep_copy(promoted[at], prints[at]);
 }
 
 /// By address. Those that spilled are chosen first, because nobody has said that they are cold.
@@ -85,7 +92,9 @@ bool Demotion::promote_together(const Session& session, std::span<const UsedPage
           },
       .vacate =
           [&](const ArenaLock& lock) {
-            for (const Slot& slot : slots) cache_.put(lock->remove_pages(*slot.area, slot.range));
+            for (const Slot& slot : slots) {
+              cache_.put(lock->remove_pages(*slot.area, slot.range), slot.range.start);
+            }
           }};
   return swap_.to_device(session, miss, slots, copies, steps);
 }

@@ -38,6 +38,8 @@ class DemotionPlan {
   Bytes demote_for_budget(Bytes size, const Caller& caller);
   /// Runs `swap` while nothing can touch the job's memory, unless that cannot be made sure of.
   Bytes swap_pages(const std::function<Bytes()>& swap);
+  /// Finds out which tensors are in host pages now.
+  void look_again();
 
  private:
   struct Step {
@@ -79,8 +81,6 @@ class DemotionPlan {
                                          Bytes least);
   void note_demotion();
   void count_passes(const OffloadReport& report, Bytes on_host, Forecast::Tick events);
-  /// Finds out which tensors are in host pages now.
-  void look_again();
 
   Pool& pool_;
   const Runtime& runtime_;

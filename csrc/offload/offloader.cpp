@@ -14,12 +14,13 @@ thread_local bool holds_offloader = false;
 /// See Note [The offloader's lock]. It is false if the offloader has nothing to do for this thread.
 class Offloader::Lock {
  public:
-  explicit Lock(Offloader& owner) : lock_(owner.mutex_, std::defer_lock) {
+  /// Unless it `waits`, it is false too if another thread keeps the lock.
+  explicit Lock(Offloader& owner, bool waits = true) : lock_(owner.mutex_, std::defer_lock) {
     if (holds_offloader || in_forked_child()) return;
     if (!lock_.try_lock()) {
-      owner.runtime_.let_others_run([&] { turnstile::stand_aside([&] { lock_.lock(); }); });
+      turnstile::stand_aside(owner.runtime_, [&] { waits ? lock_.lock() : keep_trying(); });
     }
-    holds_offloader = true;
+    holds_offloader = lock_.owns_lock();
   }
   Lock(const Lock&) = delete;
   Lock& operator=(const Lock&) = delete;
@@ -29,6 +30,11 @@ class Offloader::Lock {
   explicit operator bool() const { return lock_.owns_lock(); }
 
  private:
+  void keep_trying() {
+    const Instant end = Instant::clock::now() + kOffload.patience_for_lock;
+    while (!lock_.try_lock() && Instant::clock::now() < end) std::this_thread::yield();
+  }
+
   std::unique_lock<std::mutex> lock_;
 };
 
@@ -341,7 +347,21 @@ Bytes Offloader::unspill(const Caller& caller) {
   const Bytes moved = bring_all_back();
   mover_.shrink_host_heap();
   pool_.demotion().release_spare_host_pages(caller);
-  return moved + plan_.swap_pages([&] { return pool_.unspill(caller); });
+  const Bytes promoted = pool_.unspill(caller);
+  plan_.look_again();
+  return moved + promoted;
+}
+
+bool Offloader::while_untouched(const std::function<void()>& swap, Urgency urgency) {
+  // Queued work may need the other threads, so it is waited for before they are held up.
+  runtime_.let_others_run(
+      [&] { pool_.driver().attempt([&] { std::ignore = pool_.synchronize(); }); });
+  const Lock lock(*this, urgency != Urgency::low);
+  if (!holds_offloader || !turnstile::alone(runtime_, swap, urgency == Urgency::highest)) {
+    return false;
+  }
+  if (lock && is_awake_) plan_.look_again();
+  return true;
 }
 
 bool Offloader::keeps_host_memory() {

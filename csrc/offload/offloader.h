@@ -57,6 +57,17 @@ class Offloader final : public Offloading {
   void keep_tape() override;
   [[nodiscard]] bool is_replaying() const override { return operators_.is_replaying(); }
 
+  // For the others who swap pages
+
+  enum class Urgency : std::uint8_t {
+    low,
+    high,     ///< It waits for the offloader for as long as that takes.
+    highest,  ///< And it goes on beside a thread that stays in one call outside the operators.
+  };
+  /// Runs `swap` while neither the job nor the offloader can touch device memory. False, without
+  /// running it, if that cannot be made sure of.
+  [[nodiscard]] bool while_untouched(const std::function<void()>& swap, Urgency urgency);
+
   // For the user
 
   /// Once `offload` and `recompute` are off, what fits comes back.

@@ -42,6 +42,8 @@ struct OffloadTuning {
   /// If another thread stays busy, the next swap is put off for ten times as long as this one
   /// waited, so that the job spends little of its time waiting.
   int pause_per_refusal = 10;
+  /// A swap for a neighbour gives up on the offloader's lock, whose holder may be waiting for it.
+  std::chrono::milliseconds patience_for_lock{100};
   /// Memory that has to leave within 32 steps of its return came back too early. Each such relapse
   /// makes the plan cover four times as many steps, up to the most.
   std::size_t relapse = 32, most_steps = 256;

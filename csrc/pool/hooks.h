@@ -80,6 +80,9 @@ struct Hooks {
   /// Called when a request cannot be met. Its result is asked for remedies until it says no.
   std::function<Remedy()> recover{};
   std::function<void(const Shortage&)> failed{};
+  /// Runs a swap that the user has asked for, while no other thread can touch device memory.
+  std::function<void(const std::function<void()>&)> while_untouched =
+      [](const std::function<void()>& swap) { swap(); };
   /// Null for a pool that only spills.
   std::function<Offloading*()> offloading = [] { return nullptr; };
   /// Asks for `watch_kept_headroom`, `repay_headroom` and `tidy_spill` to be called soon. It must

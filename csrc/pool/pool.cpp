@@ -142,6 +142,19 @@ void Pool::require_present(Address address) {
     throw PauseError("this memory is paused; call torch_pool.resume() first");
 }
 
+bool Pool::is_unreadable(Address address) {
+  const ArenaLock lock = arena_.lock();
+  const Block* block = lock->live_block_around(address);
+  return block != nullptr && area_of(*block).is_absent() &&
+         pause_.is_unreadable(lock, &area_of(*block).space);
+}
+
+bool Pool::is_unreadable(const PoolId& id) {
+  const ArenaLock lock = arena_.lock();
+  const Space* space = lock->spaces().find(id);
+  return space != nullptr && pause_.is_unreadable(lock, space);
+}
+
 void Pool::configure(const std::function<void(Settings&)>& change, const Caller& caller,
                      Bytes unreserved) {
   ArenaLock lock = arena_.lock();
@@ -216,9 +229,13 @@ Bytes Pool::release_idle(const Caller& caller) {
   return surplus(held, arena_.lock()->ledger().held());
 }
 
-Bytes Pool::promote_all(const Caller& caller) {
-  demotion_.promote_all(caller);
-  return room_.read().on_host;
+Bytes Pool::unspill(const Caller& caller) {
+  if (arena_.lock()->ledger().on_host() == 0) return 0;
+  swap_.wait_for_device_to("unspill", caller.stream);
+  Bytes moved = 0;
+  hooks_.while_untouched([&] { moved = demotion_.unspill(caller); });
+  demotion_.release_spare_host_pages(caller);
+  return moved;
 }
 
 /// An external stream that has no memory left need not hold up fences any more.

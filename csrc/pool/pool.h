@@ -53,8 +53,12 @@ class Pool {
   }
   /// The backed addresses in a row around a live block. Empty if `address` is not in one.
   [[nodiscard]] std::optional<Range> segment_around(Address address);
-  /// Throws `PauseError` if a kernel would fault on the block around `address`.
+  /// Throws `PauseError` if the block around `address` is paused.
   void require_present(Address address);
+  /// Whether a pause has left no memory behind that block, behind a private pool, or anywhere.
+  [[nodiscard]] bool is_unreadable(Address address);
+  [[nodiscard]] bool is_unreadable(const PoolId& id);
+  [[nodiscard]] bool has_unreadable() { return pause_.is_unreadable(arena_.lock()); }
 
   /// While this is on, every request goes the way of a miss, and so past `Hooks::await_turn`.
   void divert_hits(bool diverts);
@@ -87,15 +91,9 @@ class Pool {
   bool watch_kept_headroom() { return headroom_.watch_for_quiet(); }
   bool tidy_spill() { return spill_.tidy(); }
 
-  // Leaving the device. Nothing may touch the blocks that move until the call returns.
+  // Leaving the device. These swap pages inside `Hooks::while_untouched`, or else in `demotion()`.
 
-  Bytes unspill(const Caller& caller = {}) { return demotion_.unspill(caller); }
-  /// Puts host pages under about `wanted` bytes of live blocks. Returns the bytes moved.
-  Bytes demote_any(Bytes wanted, const Caller& caller = {}) {
-    return demotion_.demote_any(wanted, false, caller);
-  }
-  /// Brings back as much as there is room for. Returns the bytes that are still on the host.
-  Bytes promote_all(const Caller& caller = {});
+  Bytes unspill(const Caller& caller = {});
   PauseReport pause(Tag tag, Contents contents, const Caller& caller = {});
   /// Returns the bytes that it needed. If it does not fit, it is tried again for as long as `wait`
   /// returns true. Throws `PauseError` or `OutOfMemory`.
@@ -191,7 +189,9 @@ class Pool {
   PageSwap swap_{arena_, pages_, order_, grower_, reclaimer_};
   Spill spill_{arena_, pages_, order_, planner_, grower_, reclaimer_, hooks_.warn};
   Demotion demotion_{arena_, pages_, order_, planner_, reclaimer_, host_cache_, swap_};
-  Pause pause_{arena_, pages_, driver_, planner_, grower_, reclaimer_, host_cache_, swap_};
+  Pause pause_{arena_,      pages_,  driver_,
+               planner_,    grower_, reclaimer_,
+               host_cache_, swap_,   hooks_.while_untouched};
   HostHeap host_heap_{arena_, pages_, host_cache_, *driver_};
   Room room_{arena_, *driver_};
   FollowedBlocks followed_blocks_{arena_};

@@ -37,7 +37,7 @@ void interruptible_sleep(Seconds time);
 std::uint64_t distributed_team();
 /// Its `let_others_run` and `while_others_sleep`.
 void let_others_run(const std::function<void()>& step);
-bool while_others_sleep(const std::function<void()>& step);
+bool while_others_sleep(const std::function<void()>& step, bool insists);
 
 /// Ends the trace that the pool is recording, if any, and begins one in `path`, if given.
 void record_trace(Pool& pool, const std::optional<std::string>& path);

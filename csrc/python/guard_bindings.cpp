@@ -160,8 +160,15 @@ void bind_simulation(py::module_& module) {
       .def("neighbour", &SimDriver::neighbour)
       .def("set_neighbour", &SimDriver::set_neighbour)
       .def("guard", [](const std::shared_ptr<SimDriver>& device) {
-        return std::make_shared<Guard>(device, Settings::for_a_job(),
-                                       Guard::Surroundings{python_runtime()});
+        auto guard = std::make_shared<Guard>(device, Settings::for_a_job(),
+                                             Guard::Surroundings{python_runtime()});
+        // A thread that asks for the GIL while Python ends would bring the process down.
+        const auto leave = [weak = std::weak_ptr(guard)] {
+          if (const auto alive = weak.lock())
+            without_gil([&] { alive->cooperation().shut_down(); });
+        };
+        py::module_::import("atexit").attr("register")(py::cpp_function(leave));
+        return guard;
       });
 }
 

@@ -70,6 +70,11 @@ Runtime python_runtime() {
   runtime.begin_waiting = begin_interruptible_wait;
   runtime.let_others_run = let_others_run;
   runtime.while_others_sleep = while_others_sleep;
+  runtime.refuse_paused = [](const std::string& message) {
+    const py::gil_scoped_acquire gil;
+    py::set_error(error_class("PauseError"), message.c_str());
+    throw py::error_already_set();
+  };
   runtime.team = distributed_team;
   return runtime;
 }

@@ -8,7 +8,7 @@
 #include <torch/csrc/Storage.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "gate/passage.h"
+#include "gate/watched_use.h"
 #include "python/bindings.h"
 
 namespace py = pybind11;
@@ -56,6 +56,11 @@ using Original = c10::function_ref<PyObject*()>;
 using Around = PyObject* (*)(PyObject* self, PyObject* arguments, Original call);
 
 PyObject* around_tensor_method(PyObject* self, PyObject* /*none*/, Original call) {
+  if (DeviceGate::any_watches() && THPVariable_Check(self) && is_launching()) {
+    WatchedUse use;
+    use.add(THPVariable_Unpack(self));
+    use.begin(false);
+  }
   expose_tensor(self, true);
   return call();
 }
@@ -158,6 +163,18 @@ void watch_saved_tensors(const py::object& function) {
   definition = &replacement;
 }
 
+/// A server may do nothing but replay graphs, which passes no operator and allocates nothing.
+void watch_replays(const py::object& graph) {
+  const py::object original = py::getattr(graph, "replay", py::none());
+  static bool is_installed = false;
+  if (original.is_none() || std::exchange(is_installed, true)) return;
+  const auto replay = [original](const py::object& self) {
+    WatchedUse::before_replay([&] { return self.attr("pool")().cast<PoolId>(); });
+    original(self);
+  };
+  graph.attr("replay") = py::cpp_function(replay, py::name("replay"), py::is_method(graph));
+}
+
 }  // namespace
 
 void watch_pointers() {
@@ -175,6 +192,7 @@ void watch_pointers() {
   Wrapper<7>::install(tensor, "untyped_storage", around_storage_getter);
   Wrapper<8>::install(storage, "new", around_storage_method);
   watch_saved_tensors(core.attr("_FunctionBase"));
+  watch_replays(py::getattr(core, "_CUDAGraph", py::none()));
 }
 
 }  // namespace torch_pool

@@ -51,16 +51,7 @@ std::vector<unsigned long> other_threads() {
   return threads;
 }
 
-}  // namespace
-
-void let_others_run(const std::function<void()>& step) {
-  if (Py_IsInitialized() == 0 || PyGILState_Check() == 0 || holds_other_threads) return step();
-  const py::gil_scoped_release released;
-  step();
-}
-
-bool while_others_sleep(const std::function<void()>& step) {
-  const py::gil_scoped_acquire gil;
+bool others_fall_asleep() {
   const Instant end = Instant::clock::now() + kSleep.patience;
   for (int look = 0; look < 2; ++look) {
     for (std::vector<unsigned long> awake = other_threads(); !awake.empty();) {
@@ -69,6 +60,20 @@ bool while_others_sleep(const std::function<void()>& step) {
       std::erase_if(awake, is_asleep);
     }
   }
+  return true;
+}
+
+}  // namespace
+
+void let_others_run(const std::function<void()>& step) {
+  if (Py_IsInitialized() == 0 || PyGILState_Check() == 0 || holds_other_threads) return step();
+  const py::gil_scoped_release released;
+  step();
+}
+
+bool while_others_sleep(const std::function<void()>& step, bool insists) {
+  const py::gil_scoped_acquire gil;
+  if (!others_fall_asleep() && !insists) return false;
   holds_other_threads = true;
   const OnExit let_go([] { holds_other_threads = false; });
   step();

@@ -330,6 +330,16 @@ void SimDriver::copy(Stream stream, Address to, Range from) {
   submit(queue_of(stream), {touched, {}, 0, [=, this] { memory_.copy(to, from); }});
 }
 
+std::vector<Fingerprint> SimDriver::fingerprints(Stream stream, std::span<const Range> ranges) {
+  const auto prints = std::make_shared<std::vector<Fingerprint>>();
+  for (const Lock lock = enter("fingerprints"); const Range range : ranges) {
+    const auto hash = [=, this] { prints->push_back({memory_.hash(range), range.size}); };
+    submit(queue_of(stream), {range, {}, 0, hash});
+  }
+  wait_for(*this, stream);
+  return *prints;
+}
+
 SimDriver::Lock SimDriver::announce(std::string_view call) {
   TP_CHECK(!SpinLock::any_held_by_this_thread(), "called the driver under a lock");
   Lock lock(machine_->mutex);

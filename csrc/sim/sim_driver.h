@@ -72,6 +72,7 @@ class SimDriver final : public Driver {
   [[nodiscard]] const DeviceTraits& traits() const override { return traits_; }
   [[nodiscard]] std::string uuid() override { return uuid_; }
   Bytes free_memory() override;
+  std::optional<Bytes> free_memory_from_outside() override { return free_memory(); }
   std::optional<Bytes> process_memory() override { return used(); }
   HostMemory host_memory() override;
   std::uintptr_t context_handle() override { return reinterpret_cast<std::uintptr_t>(this); }
@@ -117,6 +118,7 @@ class SimDriver final : public Driver {
   bool is_capturing(Stream stream) override;
   void fill(Stream stream, Range range, std::uint8_t value) override;
   void copy(Stream stream, Address to, Range from) override;
+  std::vector<Fingerprint> fingerprints(Stream stream, std::span<const Range> ranges) override;
 
  private:
   using Lock = std::unique_lock<std::mutex>;

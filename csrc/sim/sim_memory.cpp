@@ -9,6 +9,7 @@
 #include <fstream>
 
 #include "base/errors.h"
+#include "base/hash.h"
 
 namespace torch_pool {
 namespace {
@@ -263,6 +264,18 @@ void SimMemory::copy(Address to, Range from) const {
 }
 
 /// As `load`, but through the file, whose holes stay holes.
+std::uint64_t SimMemory::hash(Range range) const {
+  std::uint64_t sum = 0;
+  std::vector<std::uint8_t> chunk;
+  for (Bytes done = 0; done < range.size; done += chunk.size()) {
+    chunk.resize(std::min(kMiB, range.size - done));
+    peek(range.start + done, chunk);
+    const std::string_view bytes(reinterpret_cast<const char*>(chunk.data()), chunk.size());
+    sum = scattered(sum) + std::hash<std::string_view>{}(bytes);
+  }
+  return sum;
+}
+
 void SimMemory::peek(Address from, std::span<std::uint8_t> to) const {
   if (!is_reserved(from)) {
     std::memcpy(to.data(), to_pointer(from), to.size());

@@ -64,6 +64,7 @@ class SimMemory {
   void store(Address to, std::span<const std::uint8_t> from) const;
   /// Either end may be on the host. Bytes that are equal already are not written, and cost no RAM.
   void copy(Address to, Range from) const;
+  [[nodiscard]] std::uint64_t hash(Range range) const;
 
  private:
   struct File {

@@ -2,6 +2,7 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include "cooperation/newcomer.h"
 #include "gate/device_gate.h"
 #include "torch/callers.h"
 #include "torch/cuda_extras.h"
@@ -12,6 +13,12 @@ namespace {
 void collect_shared() {
   for (const std::string& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
     c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
+  }
+}
+
+void make_room_to_start(Pool& pool) {
+  if (pool.settings().cooperate && !c10::cuda::hasPrimaryContext(device_of(pool))) {
+    make_room_for_context(pool.driver());
   }
 }
 
@@ -43,6 +50,7 @@ void Devices::open() {
         {[this, ordinal] { return current_stream(static_cast<c10::DeviceIndex>(ordinal)); },
          [this](c10::Stream stream) { return use_of(c10::cuda::CUDAStream(stream)).stream; },
          cublas_workspaces});
+    make_room_to_start(*pools_.back());
     if (preparation_) preparation_(*pools_.back());
     for (int turn = 0; turn < turns_; ++turn) guards_.back()->cooperation().enter_scope({}, false);
   }
@@ -78,6 +86,7 @@ void Devices::configure_open_devices(const Configurator::Change& change) {
     while (earlier.size() < guards_.size()) {
       const Settings before = pools_[earlier.size()]->settings();
       apply(earlier.size(), change);
+      if (!before.cooperate) make_room_to_start(*pools_[earlier.size()]);
       earlier.push_back(before);
     }
   } catch (...) {

@@ -43,16 +43,22 @@ Inside::~Inside() {
   if (--depth == 0) --threads_inside;
 }
 
-void stand_aside(const std::function<void()>& wait) {
-  if (depth == 0) return wait();
-  --threads_inside;
-  const OnExit come_back(enter);
-  wait();
+void stand_aside(const Runtime& runtime, const std::function<void()>& wait) {
+  runtime.let_others_run([&] {
+    const int before = std::exchange(depth, 0);
+    if (before == 0) return wait();
+    --threads_inside;
+    const OnExit come_back([&] {
+      enter();
+      depth = before;
+    });
+    wait();
+  });
 }
 
-bool alone(const std::function<bool()>& step) {
+bool alone(const Runtime& runtime, const std::function<void()>& step, bool insists) {
   bool result = false;
-  stand_aside([&] {
+  stand_aside(runtime, [&] {
     const std::scoped_lock closed(closing);
     is_closed = true;
     const OnExit open([] { is_closed = false; });
@@ -60,7 +66,7 @@ bool alone(const std::function<bool()>& step) {
     while (threads_inside > 0 && Instant::clock::now() < end) {
       std::this_thread::sleep_for(kTurnstile.nap);
     }
-    result = threads_inside == 0 && step();
+    result = threads_inside == 0 && runtime.while_others_sleep(step, insists);
   });
   return result;
 }

@@ -18,10 +18,12 @@ class Inside {
 };
 
 /// Runs a wait during which the calling thread launches nothing, and so does not count as inside.
-void stand_aside(const std::function<void()>& wait);
+/// The language's other threads run meanwhile.
+void stand_aside(const Runtime& runtime, const std::function<void()>& wait);
 
-/// Runs `step` while no other thread is inside an operator, and returns its result. False, without
-/// running it, if some thread does not come out. Call it from `Runtime::let_others_run`.
-[[nodiscard]] bool alone(const std::function<bool()>& step);
+/// Runs `step` while no other thread is inside an operator, and those of the language sleep. False,
+/// without running it, if some thread does not come out. `insists` is `while_others_sleep`'s.
+[[nodiscard]] bool alone(const Runtime& runtime, const std::function<void()>& step,
+                         bool insists = false);
 
 }  // namespace torch_pool::turnstile

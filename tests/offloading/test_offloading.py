@@ -1,20 +1,18 @@
 """Real models, whose CPU tensors live in the pool of a simulated device."""
 
-import ctypes
 import gc
-from pathlib import Path
 
 import offload_cases
 import pytest
 import torch
+from cpu_tensors import cpu_tensors_on
 from offload_cases import *  # noqa: F403
 from offload_cases import Bench
 from offload_libraries import *  # noqa: F403
+from pause_cases import *  # noqa: F403
 from recompute_cases import *  # noqa: F403
-from support import compile_against_torch
 
 import torch_pool
-from torch_pool._loader.extension import native
 
 pytestmark = [*offload_cases.pytestmark, pytest.mark.each_release]
 
@@ -34,21 +32,12 @@ ALWAYS_RUN = {
     "test_an_extension_finds_the_right_bytes[saved]",
     "test_a_source_may_change_before_the_backward_pass[pointer]",
     "test_a_source_may_change_before_the_backward_pass[resize]",
+    "test_a_touch_of_a_discarded_tensor_raises_and_harms_nothing",
     "test_an_address_that_was_taken_stays_and_reads_right",
     "test_a_change_in_place_of_a_saved_tensor_still_raises[False]",
     "test_an_error_in_mid_step_loses_nothing[OutOfMemoryError-wide]",
     "test_distributed_data_parallel[wide]",
 }
-
-ALLOCATE = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
-FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# PyTorch keeps a few tensors for good, so this outlives every test.
-OWNERS = {}
-
-
-@FREE
-def free(address):
-    OWNERS.pop(address).free(address)
 
 
 @pytest.fixture(autouse=True)
@@ -57,35 +46,12 @@ def _mostly_slow(request):
         request.getfixturevalue("slow")
 
 
-@pytest.fixture(scope="session")
-def route(tmp_path_factory):
-    source = Path(__file__).with_name("cpu_allocator.cpp")
-    library = compile_against_torch(source, tmp_path_factory.mktemp("allocator") / "cpu.so")
-    return ctypes.CDLL(str(library)).route
-
-
 @pytest.fixture
-def bench(route):
+def bench(cpu_allocator):
     device = torch_pool.SimulatedDevice("2GiB", headroom=0)
-    memory = native().MemoryManager(device._device.core)
-
-    @ALLOCATE
-    def allocate(size):
-        try:
-            address = memory.allocate(size, 0)
-        except torch.OutOfMemoryError:
-            return None
-        OWNERS[address] = memory
-        return address
-
-    native().offload_cpu_tensors(device._device.core)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # Its other threads would wait for the GIL to allocate.
-    route(allocate, free)
-    made = Bench(torch.device("cpu"), device)
-    yield made
-    made.close()
-    route(None, free)
-    torch.set_num_threads(threads)
+    with cpu_tensors_on(device, cpu_allocator):
+        made = Bench(torch.device("cpu"), device)
+        yield made
+        made.close()
     gc.collect()
     made.guard.empty_cache()  # A gate keeps its device for good.

@@ -1,4 +1,5 @@
 import pytest
+from eviction_cases import TENSORS
 from jobs import jobs
 
 from torch_pool._loader.extension import native
@@ -48,3 +49,15 @@ def tenant(shared_folder):
             return job
 
         yield start
+
+
+@pytest.fixture
+def servers(tenant, cpu_allocator):
+    """The same with PyTorch's own tensors, as in eviction_cases.py."""
+    code = f"""
+import torch
+from cpu_tensors import cpu_tensors_on
+(routing := cpu_tensors_on(device, {cpu_allocator!r})).__enter__()
+where, UNIT = "cpu", 8 << 20
+{TENSORS}"""
+    return lambda count: [tenant(code) for _ in range(count)]

@@ -12,13 +12,22 @@ from jobs import JobError, soon
 from torch_pool._cli.statuses import read_statuses
 
 LOOP = """
-rise(8)
+{before}
 while not os.path.exists({stop!r}):
     {work}
     time.sleep(random.random() / 100)
-fall(8)
+{after}
 result = "finished"
 """
+KINDS = {
+    "sweep": ("rise(8)", "step(8 * random.randint(15, 22))", "fall(8)"),
+    "turns": ("with turn(): rise(160)", "with turn(): step(24)", "with turn(): fall(160)"),
+    "server": (
+        "weights = load(16); threads = [Counter(weights[at::2], pause=0.5) for at in (0, 1)]",
+        "pass",
+        "assert all(each.has_lost_nothing() for each in threads)",
+    ),
+}
 
 
 def status_of(job):
@@ -26,28 +35,25 @@ def status_of(job):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TORCH_POOL_TEST_SEEDS", "1"))))
-def test_random_kills_and_stops_cost_the_others_nothing(tenant, tmp_path, seed):
+def test_random_kills_and_stops_cost_the_others_nothing(tenant, servers, tmp_path, seed):
     chance, stop = random.Random(seed), tmp_path / "stop"
 
-    def start(has_model):
-        job = tenant("with turn(): rise(160)" if has_model else "step(8)")
-        work = "with turn(): step(24)" if has_model else "step(8 * random.randint(15, 22))"
-        code = LOOP.format(stop=str(stop), work=work)
-        if has_model:
-            code = code.replace("rise(8)", "").replace("fall(8)", "with turn(): fall(160)")
-        job.start(code)
+    def start(kind):
+        before, work, after = KINDS[kind]
+        job = servers(1)[0] if kind == "server" else tenant()
+        job.start(LOOP.format(stop=str(stop), before=before, work=work, after=after))
         return job
 
-    survivors = [start(has_model) for has_model in (False, True)]
+    survivors = [start(kind) for kind in KINDS]
     for _ in range(4):
-        victim = start(has_model=chance.random() < 0.5)
+        victim = start(chance.choice(list(KINDS)))
         time.sleep(chance.random() / 2)
         if chance.random() < 0.5:
             victim.signal(signal.SIGSTOP)
             time.sleep(chance.random() / 4)
         victim.kill()
     stop.touch()
-    assert [job.finish() for job in survivors] == ["finished"] * 2
+    assert [job.finish() for job in survivors] == ["finished"] * 3
 
 
 def test_a_stopped_neighbour_loses_its_claim_and_is_named(tenant):

@@ -110,7 +110,7 @@ def test_trim_refuses_other_processes(tenant, capsys):
 
 def test_it_skips_and_removes_files_that_are_no_statuses(shared_folder, listed):
     for size in (0, 400, 1 << 20):
-        (shared_folder / f"gpu.{size}.card").write_bytes(b"tp-card1".ljust(size, b"\xff"))
+        (shared_folder / f"gpu.{size}.card").write_bytes(b"tp-card2".ljust(size, b"\xff"))
     assert listed() == {}
     assert list(shared_folder.iterdir()) == []
 

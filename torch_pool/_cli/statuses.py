@@ -13,7 +13,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-_VERSION = b"tp-card1"
+_VERSION = b"tp-card2"
 _START_OF_STATUS = struct.Struct("=8sQ256sQQqBBxxi7QqQ")
 _LARGEST_STATUS = 4096
 _COOPERATES = 1

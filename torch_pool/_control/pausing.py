@@ -27,8 +27,8 @@ def region(tag: str) -> Iterator[None]:
 def pause(tag: str | None = None, *, keep: bool = True, device: DeviceLike = None) -> int:
     """Give the pages of a region, or all of them, back to the device. Returns how many bytes.
 
-    Tensors keep their addresses. With `keep`, they can still be read and written, slowly. **Without
-    it, a kernel that touches one before `resume` faults, which ends the process's use of CUDA.**
+    Tensors keep their addresses. With `keep`, they can still be read and written, slowly. Without
+    it, an operator that touches one before `resume` raises `PauseError`.
 
     Raises:
         PauseError: for an unknown tag, a second pause, a capture under way or a tensor that
@@ -72,7 +72,7 @@ def resume(
 def unspill(device: DeviceLike = None) -> int:
     """Move spilled and offloaded tensors back, as far as they fit. Returns how many bytes.
 
-    It waits for the device. No other thread may use those tensors meanwhile.
+    It waits for the device. Other threads stand still while the pages change.
     """
     target = resolve(device)
     target.warn_unless_enabled("tensors are not covered by unspill()", stacklevel=2)

@@ -1,4 +1,4 @@
-"""Whole models that take turns on a GPU."""
+"""Saying where a piece of work on a shared GPU begins and ends."""
 
 import functools
 import sys
@@ -14,11 +14,11 @@ from torch_pool._loader.extension import native
 
 @contextmanager
 def turn(device: DeviceLike = None) -> Iterator[None]:
-    """Have this process's memory on the device for the block: by default, on every GPU.
+    """Say that the block is one piece of work on the device: by default, on every GPU.
 
-    It waits for room, and brings back what went to the host. Once a process has used such a block,
-    a neighbour may have its tensors moved to the host whenever it is outside one. **So it must not
-    use them outside, on any thread.** Blocks may nest, and overlap between threads.
+    It waits for room, and brings back what went to the host. No neighbour gets this process's live
+    memory until the block ends, and then any may at once. Blocks may nest, and overlap between
+    threads.
 
     Without the setting `cooperate`, it does nothing.
     """

@@ -61,6 +61,20 @@ def test_a_graph_captured_in_a_region_pauses_with_it():
     assert total.item() == 128 * MIB
 
 
+def test_a_graph_whose_memory_was_discarded_refuses_to_replay():
+    graph, ones = torch.cuda.CUDAGraph(), torch.ones(MIB, device="cuda")
+    with torch_pool.region("engine"), torch.cuda.graph(graph):
+        result = ones + 1
+    torch_pool.pause("engine", keep=False)
+    try:
+        with pytest.raises(torch_pool.PauseError, match="this graph is paused"):
+            graph.replay()
+    finally:
+        torch_pool.resume("engine")
+    graph.replay()
+    assert result.min() == 2
+
+
 def test_plain_memory_stays_and_a_warning_says_so():
     with torch_pool.plain_memory():
         plain = mebibytes(32, 1)

@@ -11,6 +11,7 @@ from gpu_support import keep_busy, program
 from offload_cases import *  # noqa: F403
 from offload_cases import Bench
 from offload_libraries import *  # noqa: F403
+from pause_cases import *  # noqa: F403
 from recompute_cases import *  # noqa: F403
 from support import MIB, ROOT, python, run
 

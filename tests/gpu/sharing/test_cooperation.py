@@ -5,6 +5,8 @@ import sys
 
 import pytest
 import torch
+from eviction_cases import *  # noqa: F403
+from eviction_cases import TENSORS
 from gpu_support import gibibytes
 from jobs import JobError, at_once, jobs, soon
 from support import GIB, MIB, run
@@ -71,6 +73,28 @@ def all_but(size):
     return gibibytes((torch.cuda.mem_get_info()[0] - size) // (2 * MIB) * 2 / 1024)
 
 
+@pytest.fixture
+def servers(shared_folder):
+    code = f"""
+import torch, torch_pool
+torch_pool.enable(cooperate=True, oom_timeout=20)
+where, device, UNIT = "cuda", 0, 128 << 20
+{TENSORS}
+add(warm := load(1)), values(warm), warm[0].max(), warm[0] + 1, warm.clear()
+torch.cuda.empty_cache()
+"""
+    ballast = []
+    with jobs() as start_job:
+
+        def start_several(count):
+            started = [start_job("pass") for _ in range(count)]
+            at_once(started, code)
+            ballast.append(all_but(4 * GIB))
+            return started
+
+        yield start_several
+
+
 def status_of(job):
     return next(status for status in read_statuses() if status.pid == job.pid)
 
@@ -116,6 +140,33 @@ def test_models_in_turn_train_as_they_do_alone(start):
         assert at_once(pair, code) == [(loss, 7, True)] * 2
 
 
+def test_a_server_that_only_replays_a_graph_gets_its_memory_back_with_every_write(servers):
+    server, other = servers(2)
+    server.run("""
+    weights, graph = load(20), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        add(each[12345:12346] for each in weights)
+    """)
+    other.run("weights = load(20)")
+    for _ in range(3):
+        assert server.run("result = held()") <= 12
+        assert server.run("graph.replay(); result = held()") >= 20
+        other.run("add(weights)")
+    assert server.run("result = values(weights)") == {0, 3}
+
+
+def test_jobs_start_beside_a_cache_that_fills_the_card(shared_folder):
+    torch.cuda.empty_cache()
+    with jobs() as start_job:
+        holder, *late = (start_job("import torch, torch_pool") for _ in range(4))
+        at_once([holder, *late], "torch_pool.enable(cooperate=True)")
+        holder.run("""
+        torch.zeros(1, device="cuda")
+        torch.empty(torch.cuda.mem_get_info()[0] - (300 << 20), dtype=torch.uint8, device="cuda")
+        """)
+        assert at_once(late, "result = torch.ones(1 << 28, device='cuda').max().item()") == [1] * 3
+
+
 def test_a_lenders_capture_survives_and_the_lender_is_named(start):
     lender, borrower = start(2)
     _ballast = all_but(6 * GIB)
@@ -138,7 +189,7 @@ def test_a_lenders_capture_survives_and_the_lender_is_named(start):
 def test_top_and_trim_and_a_neighbour_that_is_killed(start):
     holder, waiter = start(2)
     ballast = all_but(6 * GIB)
-    holder.run("kept = filled(4); filled(0.5)")
+    holder.run("(block := torch_pool.turn()).__enter__(); kept = filled(4); filled(0.5)")
     run(sys.executable, "-m", "torch_pool", "trim", holder.pid)
     assert status_of(holder).idle < 128 * MIB
     waiter.start("result = filled(4).min().item()")

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "base/on_exit.h"
+#include "cooperation/newcomer.h"
 #include "guarded.h"
 #include "own_folder.h"
 
@@ -21,7 +22,9 @@ struct Tenant {
     Settings settings{.cooperate = true};
     change(settings);
     Runtime runtime;
-    runtime.while_others_sleep = [=](const std::function<void()>& step) {
+    runtime.while_others_sleep = [=, lock = gil](const std::function<void()>& step,
+                                                 bool /*insists*/) {
+      const std::scoped_lock held(*lock);
       if (can_hold_threads) step();
       return can_hold_threads;
     };
@@ -34,6 +37,7 @@ struct Tenant {
   void rise(Bytes size) {
     for (Bytes done = 0; done < size; done += 8 * kMiB) {
       const Address start = pool().allocate({8 * kMiB}).block.start;
+      const std::scoped_lock held(*gil);
       device->fill(kMain, {start, 1}, ++mark);
       blocks.emplace_back(start, mark);
     }
@@ -41,10 +45,20 @@ struct Tenant {
   /// Checks and frees the latest blocks.
   void fall(Bytes size) {
     for (Bytes done = 0; done < size; done += 8 * kMiB) {
+      use(blocks.back().first);
+      const std::scoped_lock held(*gil);
       EXPECT_EQ(byte_on(*device, blocks.back().first), blocks.back().second);
       pool().free(blocks.back().first);
       blocks.pop_back();
     }
+  }
+  /// As the gate would.
+  void use(Address block) const {
+    guard->watch().note(block);
+    guard->cooperation().await_memory({});
+  }
+  [[nodiscard]] Bytes on_host(std::size_t block) const {
+    return pool().demotion().on_host(blocks.at(block).first);
   }
   void step(Bytes size) {
     rise(size);
@@ -57,6 +71,7 @@ struct Tenant {
   }
 
   std::shared_ptr<SimDriver> device = std::make_shared<SimDriver>(device_of(256 * kMiB));
+  std::shared_ptr<std::mutex> gil = std::make_shared<std::mutex>();
   std::unique_ptr<Guard> guard;
   std::vector<std::pair<Address, std::uint8_t>> blocks;
   std::uint8_t mark = 0;
@@ -154,7 +169,6 @@ std::size_t failures_after_meeting_halfway(bool can_hold_threads) {
     job.rise(104 * kMiB);
     halfway.arrive_and_wait();
     failures += message_of<OutOfMemory>([&] { job.rise(104 * kMiB); }).empty() ? 0 : 1;
-    EXPECT_EQ(job.pool().stats().demoted_bytes, 0);
     job.fall(job.blocks.size() * 8 * kMiB);
   });
   return failures;
@@ -185,7 +199,7 @@ TEST(threads_of_jobs_alternate_whole_models) {
   });
 }
 
-TEST(threads_of_jobs_never_move_memory_without_a_turn_scope_or_inside_one) {
+TEST(threads_of_jobs_never_move_memory_inside_a_turn_scope) {
   const OwnFolder folder;
   Tenant holder;
   Tenant borrower(impatient);
@@ -193,19 +207,58 @@ TEST(threads_of_jobs_never_move_memory_without_a_turn_scope_or_inside_one) {
     return !message_of<OutOfMemory>([&] { return borrower.pool().allocate({100 * kMiB}); }).empty();
   };
   holder.rise(200 * kMiB);
-  EXPECT(is_refused());
   holder.in_turn([&] { EXPECT(is_refused()); });
   EXPECT(soon([&] { return !is_refused(); }));
+  borrower.guard.reset();
   holder.fall(200 * kMiB);
 }
 
-TEST(a_job_between_two_turn_scopes_enters_the_next_only_through_its_releaser) {
-  Rig rig(kGiB);
-  Scopes scopes(rig.pool);
-  JobState state(rig.pool, scopes, Instant::clock::now);
-  for (int nested = 0; nested < 2; ++nested) EXPECT(state.enter_scope_unless_between_scopes());
-  for (int nested = 0; nested < 2; ++nested) state.leave_scope();
-  EXPECT(!state.enter_scope_unless_between_scopes() && state.is_parked());
+TEST(threads_of_jobs_that_are_idle_give_up_the_coldest_and_only_what_is_lacking) {
+  const OwnFolder folder;
+  Tenant server;
+  Tenant borrower;
+  server.rise(200 * kMiB);
+  for (std::size_t at = 0; at < 12; ++at) server.use(server.blocks[at].first);
+  std::ignore = borrower.pool().allocate({104 * kMiB});
+  EXPECT(server.device->used_on_host() < 100 * kMiB && server.on_host(12) > 0);
+  for (std::size_t at = 0; at < 12; ++at) EXPECT_EQ(server.on_host(at), 0);
+  server.use(server.blocks[0].first);
+  EXPECT_EQ(server.pool().stats().demoted_bytes, 0);
+  server.fall(200 * kMiB);
+}
+
+TEST(threads_of_jobs_that_are_busy_and_do_not_fit_together_seldom_switch) {
+  const OwnFolder folder;
+  std::array<Tenant, 2> tenants;
+  std::atomic<int> last{0};
+  std::atomic<int> switches{0};
+  std::atomic<bool> has_failed{false};
+  const Instant began = Instant::clock::now();
+  at_once(2, [&](int index) {
+    const OnExit end([&] { has_failed = has_failed || std::uncaught_exceptions() > 0; });
+    Tenant& job = tenants.at(index);
+    job.rise(160 * kMiB);
+    while (!has_failed && switches < 3) {
+      job.step(32 * kMiB);
+      switches += last.exchange(index + 1) == 2 - index ? 1 : 0;
+    }
+    job.fall(160 * kMiB);
+  });
+  EXPECT(Instant::clock::now() - began >=
+         kCooperation.slices_per_stay * kCooperation.shortest_slice);
+}
+
+TEST(a_job_that_starts_gets_idle_memory_only_if_the_device_is_nearly_full) {
+  const OwnFolder folder;
+  Tenant holder;
+  SimDriver newcomer(device_of(256 * kMiB));
+  newcomer.share_with_other_processes("shared");
+  holder.step(96 * kMiB);
+  make_room_for_context(newcomer);
+  EXPECT(holder.device->used() >= 96 * kMiB);
+  holder.step(232 * kMiB);
+  make_room_for_context(newcomer);
+  EXPECT(soon([&] { return holder.device->used() == 0; }));
 }
 
 }  // namespace

@@ -100,6 +100,23 @@ TEST(live_memory_moves_only_when_idle_memory_is_too_little) {
   waiter.claim = 70;
   EXPECT(table.verdict(waiter).victim == parked.id);
   EXPECT_EQ(table.verdict(waiter).victim_keeps, 25);
+  // Its status runs ahead of the device while the pages go.
+  waiter.victim = parked.id;
+  waiter.victim_keeps = 30;
+  parked.set(Flag::releasing, true);
+  EXPECT_EQ(table.verdict(waiter).victim_keeps, 30);
+}
+
+TEST(a_teammate_gives_way_only_if_it_says_when_it_works) {
+  Table table;
+  JobStatus& parked = table.add(Phase::resting, 80);
+  parked.set(Flag::parked, true);
+  parked.movable = 80;
+  JobStatus& waiter = table.add(Phase::waiting, 0, 40);
+  parked.team = waiter.team = 1;
+  EXPECT(table.says(waiter, Kind::blocked));
+  parked.uses_scopes = 1;
+  EXPECT(table.verdict(waiter).victim == parked.id);
 }
 
 TEST(a_deadlock_is_broken_for_the_first_in_line_at_the_cost_of_the_last) {
@@ -163,6 +180,8 @@ TEST(there_is_no_hope_in_reservations_or_in_jobs_that_have_long_been_still) {
   EXPECT_EQ(hope(), 75);
   holder.active -= 2min;
   holder.releasable = 5;
+  EXPECT_EQ(hope(), 75);
+  holder.set(Flag::parked, true);
   EXPECT_EQ(hope(), 45);
   holder.written -= 1min;
   EXPECT_EQ(hope(), 40);

@@ -28,7 +28,8 @@ struct TimedJob {
   /// Asks for 100 MiB. Returns the seconds until it gave up, or nothing if it got the room.
   std::optional<double> gives_up_after(Seconds timeout) {
     const Instant began = now;
-    Waiter waiter({rig.pool, state, releaser, runtime}, past, {.size = 100 * kMiB}, {}, timeout);
+    Waiter waiter({rig.pool, state, releaser, runtime, wakeups}, past, {.size = 100 * kMiB}, {},
+                  timeout);
     return waiter.run() ? std::nullopt : std::optional(Seconds(now - began).count());
   }
 
@@ -37,8 +38,10 @@ struct TimedJob {
   Runtime runtime{.now = [this] { return now; }};
   Rig rig{256 * kMiB};
   Scopes scopes{rig.pool};
-  JobState state{rig.pool, scopes, runtime.now};
-  Releaser releaser{rig.pool, state, runtime};
+  UseWatch watch;
+  JobState state{rig.pool, scopes, watch, runtime.now};
+  Releaser releaser{rig.pool, state, watch, runtime, [](const auto& swap) { return swap(), true; }};
+  std::atomic<std::uint32_t> wakeups{0};
   Waiter::PastWaits past;
 
   StatusFolder neighbours_folder{"gpu", runtime.now};
@@ -92,6 +95,39 @@ TEST(a_job_that_goes_quiet_loses_its_turn) {
   EXPECT(job.state.refresh().phase == Phase::running);
   job.pass(std::chrono::milliseconds(1));
   EXPECT(job.state.refresh().phase == Phase::resting);
+}
+
+TEST(a_job_that_works_without_allocating_is_not_parked) {
+  TimedJob job;
+  for (int use = 0; use < 3; ++use) {
+    job.pass(std::chrono::seconds(5));
+    job.watch.note({});
+    EXPECT(!job.state.is_parked());
+  }
+  job.pass(kCooperation.quiet_parks);
+  EXPECT(job.state.is_parked());
+}
+
+TEST(a_parked_job_enters_a_turn_scope_only_through_its_releaser) {
+  TimedJob job;
+  job.state.enter_scope();
+  EXPECT(job.state.enter_scope_unless_parked());
+  for (int nested = 0; nested < 2; ++nested) job.state.leave_scope();
+  EXPECT(!job.state.enter_scope_unless_parked() && job.state.is_parked());
+}
+
+TEST(a_job_that_was_evicted_in_a_short_pause_is_not_parked_in_the_next) {
+  using namespace std::chrono_literals;
+  Parking parking;
+  Instant now{1h};
+  parking.note_use(now);
+  EXPECT(!parking.is_quiet(now + 1ms) && parking.is_quiet(now + 100ms));
+  parking.note_evicted(now += 100ms);
+  parking.note_use(now);
+  EXPECT(!parking.is_quiet(now + 150ms) && parking.is_quiet(now + 200ms));
+  parking.note_evicted(now += 200ms);
+  parking.note_use(now += 1s);
+  EXPECT(parking.is_quiet(now + 150ms));
 }
 
 }  // namespace

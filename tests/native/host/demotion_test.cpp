@@ -19,6 +19,44 @@ Bytes demote(Rig& rig, const std::vector<Range>& cold, Bytes size = kUnlimited) 
   return moved;
 }
 
+/// Returns the bytes that are still on the host.
+Bytes promote(Rig& rig) {
+  rig.pool.demotion().promote_all({}, true);
+  return rig.pool.room().read().on_host;
+}
+
+TEST(only_the_pages_that_have_changed_are_copied_again) {
+  Rig rig(kGiB, kOffloading);
+  const std::vector<Range> blocks{rig.stamp(32 * kMiB, 1), rig.stamp(32 * kMiB, 2)};
+  int copies = 0;
+  rig.device->set_onlooker([&](std::string_view call) { copies += call == "copy" ? 1 : 0; });
+  const auto copies_to_leave = [&] {
+    EXPECT_EQ(promote(rig), 0);
+    const int before = copies;
+    EXPECT_EQ(demote(rig, blocks), 64 * kMiB);
+    return copies - before;
+  };
+  EXPECT_EQ(copies_to_leave(), 2);
+  EXPECT_EQ(copies_to_leave(), 0);
+  EXPECT_EQ(promote(rig), 0);
+  const Address changed = blocks[1].start + (17 * kMiB);
+  rig.device->fill(kSide, {changed, 1}, 9);
+  EXPECT_EQ(copies_to_leave(), 1);
+  EXPECT(byte_on(*rig.device, changed) == 9 && rig.holds(blocks[0], 1));
+  rig.device->set_onlooker({});
+  rig.finish();
+}
+
+TEST(a_kept_copy_counts_for_nothing_once_its_page_has_served_another_block) {
+  Rig rig(kGiB, kOffloading);
+  const std::vector<Range> blocks{rig.stamp(32 * kMiB, 1), rig.stamp(32 * kMiB, 2)};
+  for (const std::size_t at : {0, 1, 0}) {
+    EXPECT_EQ(demote(rig, {blocks[at]}), 32 * kMiB);
+    EXPECT(rig.holds(blocks[0], 1) && rig.holds(blocks[1], 2) && promote(rig) == 0);
+  }
+  rig.finish();
+}
+
 TEST(a_demoted_block_keeps_its_address_and_what_is_written_to_it) {
   Rig rig(kGiB, kOffloading);
   const Range hot = rig.stamp(32 * kMiB, 1);
@@ -26,7 +64,7 @@ TEST(a_demoted_block_keeps_its_address_and_what_is_written_to_it) {
   EXPECT_EQ(demote(rig, {cold}), 200 * kMiB);
   EXPECT(rig.device->used() == 32 * kMiB && rig.holds(cold, 2) && on_host(rig, hot) == 0);
   rig.device->fill(kSide, {cold.start, 1}, 9);
-  EXPECT_EQ(rig.pool.promote_all(), 0);
+  EXPECT_EQ(promote(rig), 0);
   EXPECT(byte_on(*rig.device, cold.start) == 9 && on_host(rig, cold) == 0);
   const std::uint64_t created = rig.activity().pages_created;
   EXPECT(demote(rig, {cold}) == 200 * kMiB && rig.activity().pages_created == created);
@@ -90,7 +128,7 @@ TEST(demotion_keeps_to_the_limit_and_to_the_hosts_memory) {
   const Range block = rig.stamp(400 * kMiB, 1);
   EXPECT(demote(rig, {block}) == 24 * kMiB && demote(rig, {block}) == 0);
   rig.device->set_host_capacity((256 + 24 + 150) * kMiB);
-  EXPECT_EQ(rig.pool.demote_any(kUnlimited), 128 * kMiB);
+  EXPECT_EQ(rig.pool.demotion().demote_any(kUnlimited, false, {}), 128 * kMiB);
   EXPECT(rig.holds(block, 1));
   rig.finish();
 }
@@ -99,7 +137,7 @@ TEST(demotion_gives_up_no_reserved_page) {
   Rig rig(64 * kMiB, kOffloading);
   rig.pool.reserve(64 * kMiB);
   const Range cold = rig.stamp(48 * kMiB, 1);
-  EXPECT_EQ(rig.pool.demote_any(kUnlimited), 0);
+  EXPECT_EQ(rig.pool.demotion().demote_any(kUnlimited, false, {}), 0);
   EXPECT(demote(rig, {cold}) == 48 * kMiB && !rig.device->set_neighbour(2 * kMiB));
   const Range hot = rig.stamp(64 * kMiB, 2);
   EXPECT(on_host(rig, hot) == 0 && rig.holds(cold, 1) && rig.holds(hot, 2));
@@ -112,7 +150,7 @@ TEST(a_block_is_demoted_during_a_capture_and_does_not_come_back_until_after) {
   const Range cold = rig.stamp(8 * kMiB, 1);
   Capture capture(rig, {1, 0});
   EXPECT_EQ(demote(rig, {cold}), 8 * kMiB);
-  EXPECT_EQ(rig.pool.promote_all(), 8 * kMiB);
+  EXPECT_EQ(promote(rig), 8 * kMiB);
   EXPECT(capture.end() && rig.holds(cold, 1));
   rig.pool.private_pools().release({1, 0});
   rig.finish();
@@ -145,10 +183,10 @@ TEST(demoting_and_promoting_survive_each_driver_call_failing) {
       const std::vector<Range> blocks{rig.stamp(20 * kMiB, 1), rig.stamp(kKiB, 2)};
       with_failure([&] {
         rig.pool.demotion().demote(starts_of(blocks), kUnlimited, {});
-        rig.pool.promote_all();
+        promote(rig);
       });
       EXPECT(rig.holds(blocks[0], 1) && rig.holds(blocks[1], 2));
-      EXPECT(rig.pool.promote_all() == 0 && rig.holds(blocks[0], 1));
+      EXPECT(promote(rig) == 0 && rig.holds(blocks[0], 1));
       rig.pool.unreserve(reserved);
     });
   }

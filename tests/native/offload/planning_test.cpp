@@ -177,10 +177,9 @@ TEST(threads_inside_operators_hold_up_a_swap_and_wait_for_one) {
   int overlaps = 0;
   int swaps = 0;
   for (const turnstile::Inside own(runtime); swaps < 200;) {
-    swaps += turnstile::alone([&] {
+    swaps += turnstile::alone(runtime, [&] {
       std::this_thread::yield();
       overlaps += inside;
-      return true;
     });
   }
   is_done = true;

@@ -111,7 +111,8 @@ void RandomJob::swap_pages() {
   }
   const Bytes size = below(device_.traits().capacity / 2);
   const std::array<std::function<void()>, 5> ways{
-      [&] { pool_.unspill(); }, [&] { pool_.promote_all(); }, [&] { pool_.demote_any(size); },
+      [&] { pool_.unspill(); }, [&] { pool_.demotion().promote_all({}, true); },
+      [&] { pool_.demotion().demote_any(size, false, {}); },
       [&] { pool_.demotion().demote(cold, size, {}); },
       [&] { pool_.demotion().arrange(cold, size, {}); }};
   call_pool(ways.at(below(ways.size())));
