@@ -21,6 +21,10 @@ def values(tensors):
 def held():
     return torch_pool.stats(device).held_bytes // UNIT
 
+def spare():
+    stats = torch_pool.guard(device).stats()
+    return (stats.device_free_bytes - stats.headroom_bytes) / UNIT
+
 class Counter(threading.Thread):
     "It adds to the tensors now and then, with no allocation."
 
@@ -48,7 +52,8 @@ def test_idle_servers_take_turns_and_give_only_what_is_lacking(servers):
     for round_number in (1, 2, 3):
         for job, other in [(first, second), (second, first)]:
             assert job.run("add(weights[:1]); result = held()") >= 20
-            assert 4 <= other.run("result = held()") <= 12
+            assert 0 < other.run("result = held()") <= 12
+            assert job.run("result = spare()") <= 4
         expected = ({round_number}, {0})
         assert first.run("result = values(weights[:1]), values(weights[1:])") == expected
 

@@ -89,14 +89,18 @@ def swin() -> Job:
     return _images(timm.create_model("swin_base_patch4_window7_224"), 128)
 
 
-TUNED_ON = {
+TUNED_ON: dict[str, Callable[[], Job]] = {
     "GPT-2 medium": oversized.gpt2_medium,
     "LoRA": oversized.lora,
     "Llama 1B": llama,
     "ViT-L": vit,
     "ResNet-50": resnet,
 }
-HELD_OUT = {"BERT large": bert, "ConvNeXt-B": convnext, "Swin-B": swin}
+HELD_OUT: dict[str, Callable[[], Job]] = {
+    "BERT large": bert,
+    "ConvNeXt-B": convnext,
+    "Swin-B": swin,
+}
 _LAYERS = ("Block", "Bottleneck", "DecoderLayer", "BertLayer")
 
 

@@ -16,7 +16,8 @@ void Parking::note_use(Instant now) {
 }
 
 bool Parking::leave_scope(Instant now) {
-  if (open_scopes_ == 0 || --open_scopes_ > 0) return false;
+  if (open_scopes_ == 0) return false;
+  if (--open_scopes_ > 0) return false;
   scope_ended_ = now;
   return true;
 }

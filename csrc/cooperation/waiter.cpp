@@ -93,7 +93,12 @@ void Waiter::look() {
   if (std::exchange(view_.free, free) != free) free_changed_ = now;
 }
 
-void Waiter::act_on(const Verdict& verdict) {
+void Waiter::act_on(Verdict verdict) {
+  // The driver takes a moment to report released pages as free.
+  if (posted_ && posted_->victim == verdict.victim &&
+      view_.now - free_changed_ < kCooperation.standstill) {
+    verdict.victim_keeps = std::max(verdict.victim_keeps, posted_->victim_keeps);
+  }
   post_verdict(verdict);
   const JobStatus& self = view_.self;
   const Bytes keep = demands_on(self, view_.others.present, view_.now).keep;

@@ -38,7 +38,7 @@ class Waiter {
  private:
   [[nodiscard]] bool wait_for_room();
   void look();
-  void act_on(const Verdict& verdict);
+  void act_on(Verdict verdict);
   void post_verdict(const Verdict& verdict);
   void begin_waiting();
   void pause();

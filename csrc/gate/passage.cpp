@@ -64,6 +64,7 @@ std::optional<Operand> operand_of(const c10::TensorImpl& tensor) {
   return operand;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): with no results, nothing is made again.
 Passage::~Passage() {
   for (Leg& leg : legs_) leg.gate->offloader().abandon(leg.call);
 }

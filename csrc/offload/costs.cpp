@@ -36,7 +36,9 @@ void Costs::begin(Call& call) {
 }
 
 void Costs::restart() {
-  if (open_ && opener_ == std::this_thread::get_id()) open_->start = stamp(open_->stream);
+  if (!open_ || opener_ != std::this_thread::get_id()) return;
+  Sample& sample = *open_;
+  sample.start = stamp(sample.stream);
 }
 
 void Costs::end(Call& call, Bytes made) {

@@ -204,7 +204,7 @@ Bytes DemotionPlan::swap_pages(const std::function<Bytes()>& swap) {
     // Queued work may need the other threads, so it is waited for before they are held up.
     pool_.wait_for_devices();
     start = Instant::clock::now();
-    if (turnstile::alone(runtime_, [&] { moved = swap(); })) return;
+    if (turnstile::alone(runtime_, pool_, [&] { moved = swap(); })) return;
     const Instant now = Instant::clock::now();
     next_try_ = now + (kOffload.pause_per_refusal * (now - start));
   });

@@ -357,7 +357,7 @@ bool Offloader::while_untouched(const std::function<void()>& swap, Urgency urgen
   runtime_.let_others_run(
       [&] { pool_.driver().attempt([&] { std::ignore = pool_.synchronize(); }); });
   const Lock lock(*this, urgency != Urgency::low);
-  if (!holds_offloader || !turnstile::alone(runtime_, swap, urgency == Urgency::highest)) {
+  if (!holds_offloader || !turnstile::alone(runtime_, pool_, swap, urgency == Urgency::highest)) {
     return false;
   }
   if (lock && is_awake_) plan_.look_again();
@@ -394,7 +394,7 @@ OffloadReport Offloader::report() {
 std::string Offloader::take_warning() {
   const OffloadReport figures = report();
   const Lock lock(*this);
-  if (!lock || !(has_overflowed_ || figures.dropped > 0) || std::exchange(has_warned_, true))
+  if (!lock || (!has_overflowed_ && figures.dropped == 0) || std::exchange(has_warned_, true))
     return "";
   return figures.warning("GPU " + std::to_string(pool_.driver().traits().ordinal));
 }

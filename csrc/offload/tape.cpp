@@ -81,7 +81,7 @@ std::optional<Chain> Tape::shortest_chain_to(const Tracked& tensor, bool asks_ho
 
 void Tape::note_direction(bool is_backward) {
   if (!std::exchange(is_backward_, is_backward) || is_backward) return;
-  std::shift_right(pass_ends_.begin(), pass_ends_.end(), 1);
+  std::ranges::rotate(pass_ends_, std::prev(pass_ends_.end()));
   pass_ends_.front() = forecast_.now();
 }
 

@@ -74,8 +74,8 @@ void let_others_run(const std::function<void()>& step) {
 bool while_others_sleep(const std::function<void()>& step, bool insists) {
   const py::gil_scoped_acquire gil;
   if (!others_fall_asleep() && !insists) return false;
-  holds_other_threads = true;
-  const OnExit let_go([] { holds_other_threads = false; });
+  const OnExit let_go(
+      [before = std::exchange(holds_other_threads, true)] { holds_other_threads = before; });
   step();
   return true;
 }

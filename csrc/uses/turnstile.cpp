@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "base/on_exit.h"
+#include "pool/pool.h"
 
 namespace torch_pool::turnstile {
 namespace {
@@ -12,6 +13,8 @@ struct TurnstileTuning {
   /// An operator that takes longer is probably waiting for something, perhaps for the caller.
   std::chrono::seconds patience{1};
   std::chrono::microseconds nap{50};
+  /// A thread that fills the device's queue again more often than this is at work.
+  int most_waits = 3;
 };
 constexpr TurnstileTuning kTurnstile;
 
@@ -30,6 +33,26 @@ bool try_to_enter() {
 void enter() {
   const std::scoped_lock open(closing);
   ++threads_inside;
+}
+
+bool has_queued_work(Driver& driver) {
+  return std::ranges::any_of(driver.lasting_streams(), [&](Stream stream) {
+    return !driver.is_capturing(stream) && !driver.is_idle(stream);
+  });
+}
+
+/// A thread may be asleep only because the device's queue is full, or because it waits for a result
+/// in the middle of a call. It goes on as the queue drains. So sleep counts once the device is
+/// idle.
+bool others_stay_asleep(const Runtime& runtime, Pool& pool) {
+  for (int waits = 0; waits < kTurnstile.most_waits; ++waits) {
+    pool.driver().attempt([&] { pool.wait_for_devices(); });
+    if (!runtime.while_others_sleep([] {}, false)) return false;
+    bool has_work = false;  // If the driver fails, the swap will say so.
+    pool.driver().attempt([&] { has_work = has_queued_work(pool.driver()); });
+    if (!has_work) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -56,7 +79,7 @@ void stand_aside(const Runtime& runtime, const std::function<void()>& wait) {
   });
 }
 
-bool alone(const Runtime& runtime, const std::function<void()>& step, bool insists) {
+bool alone(const Runtime& runtime, Pool& pool, const std::function<void()>& step, bool insists) {
   bool result = false;
   stand_aside(runtime, [&] {
     const std::scoped_lock closed(closing);
@@ -66,7 +89,11 @@ bool alone(const Runtime& runtime, const std::function<void()>& step, bool insis
     while (threads_inside > 0 && Instant::clock::now() < end) {
       std::this_thread::sleep_for(kTurnstile.nap);
     }
-    result = threads_inside == 0 && runtime.while_others_sleep(step, insists);
+    const auto step_if_still = [&] {
+      result = others_stay_asleep(runtime, pool) || insists;
+      if (result) step();
+    };
+    if (threads_inside == 0) runtime.while_others_sleep(step_if_still, insists);
   });
   return result;
 }

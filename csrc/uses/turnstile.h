@@ -4,6 +4,10 @@
 
 #include "base/runtime.h"
 
+namespace torch_pool {
+class Pool;
+}
+
 /// Counts the threads of this process that are inside an operator, so that one thread can keep all
 /// others out while it swaps pages.
 namespace torch_pool::turnstile {
@@ -21,9 +25,10 @@ class Inside {
 /// The language's other threads run meanwhile.
 void stand_aside(const Runtime& runtime, const std::function<void()>& wait);
 
-/// Runs `step` while no other thread is inside an operator, and those of the language sleep. False,
-/// without running it, if some thread does not come out. `insists` is `while_others_sleep`'s.
-[[nodiscard]] bool alone(const Runtime& runtime, const std::function<void()>& step,
+/// Runs `step` while no other thread is inside an operator, those of the language sleep, and the
+/// device has finished their work. False, without running it, if some thread does not come out.
+/// `insists` is `while_others_sleep`'s.
+[[nodiscard]] bool alone(const Runtime& runtime, Pool& pool, const std::function<void()>& step,
                          bool insists = false);
 
 }  // namespace torch_pool::turnstile

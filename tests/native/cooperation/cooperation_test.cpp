@@ -71,7 +71,7 @@ struct Tenant {
   }
 
   std::shared_ptr<SimDriver> device = std::make_shared<SimDriver>(device_of(256 * kMiB));
-  std::shared_ptr<std::mutex> gil = std::make_shared<std::mutex>();
+  std::shared_ptr<std::recursive_mutex> gil = std::make_shared<std::recursive_mutex>();
   std::unique_ptr<Guard> guard;
   std::vector<std::pair<Address, std::uint8_t>> blocks;
   std::uint8_t mark = 0;

@@ -163,6 +163,7 @@ TEST(the_gate_goes_down_and_the_host_memory_goes_back_once_the_job_fits) {
 }
 
 TEST(threads_inside_operators_hold_up_a_swap_and_wait_for_one) {
+  Rig rig(kGiB);
   const Runtime runtime;
   std::atomic<int> inside{0};
   std::atomic<bool> is_done{false};
@@ -177,7 +178,7 @@ TEST(threads_inside_operators_hold_up_a_swap_and_wait_for_one) {
   int overlaps = 0;
   int swaps = 0;
   for (const turnstile::Inside own(runtime); swaps < 200;) {
-    swaps += turnstile::alone(runtime, [&] {
+    swaps += turnstile::alone(runtime, rig.pool, [&] {
       std::this_thread::yield();
       overlaps += inside;
     });
@@ -185,6 +186,22 @@ TEST(threads_inside_operators_hold_up_a_swap_and_wait_for_one) {
   is_done = true;
   worker.get();
   EXPECT_EQ(overlaps, 0);
+}
+
+TEST(a_thread_that_sleeps_only_until_the_queue_drains_holds_up_a_swap) {
+  Rig rig(kGiB);
+  const Range block = rig.stamp(kMiB, 1);
+  rig.device->set_lagging(true);
+  for (const int launches : {2, 100}) {
+    int left = launches;
+    Runtime runtime;
+    runtime.while_others_sleep = [&](const std::function<void()>& step, bool /*insists*/) {
+      if (left-- > 0) rig.device->fill(kMain, block, 2);
+      return step(), true;
+    };
+    const auto swap = [&] { EXPECT(left < 0 && rig.device->is_idle(kMain)); };
+    EXPECT_EQ(turnstile::alone(runtime, rig.pool, swap), launches == 2);
+  }
 }
 
 }  // namespace
