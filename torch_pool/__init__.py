@@ -38,6 +38,7 @@ from torch_pool._peaks.remedies import Remedy
 from torch_pool._peaks.step import Moment
 from torch_pool._pytorch.enable import enable
 from torch_pool._pytorch.enable import enable_from_environment as _enable_from_environment
+from torch_pool._pytorch.library_path import library_path
 from torch_pool._pytorch.plain_memory import plain_memory
 from torch_pool._tracing.recording import mark_step
 
@@ -81,6 +82,7 @@ __all__ = [
     "guard",
     "is_enabled",
     "largest_batch",
+    "library_path",
     "mark_step",
     "pause",
     "plain_memory",

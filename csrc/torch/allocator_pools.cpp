@@ -4,6 +4,7 @@
 #include "base/process.h"
 #include "gate/device_gate.h"
 #include "torch/allocator.h"
+#include "torch/plug_in.h"
 
 namespace torch_pool {
 namespace {
@@ -26,6 +27,11 @@ std::shared_ptr<SegmentSource> source_for(const std::shared_ptr<caching::CUDAAll
 
 void Allocator::createOrIncrefPool(Device device, c10::MempoolId_t id,
                                    std::shared_ptr<caching::CUDAAllocator> allocator) {
+  // A pool that would get its segments from this very pool needs no allocator of its own.
+  if (const auto* plugged = dynamic_cast<const CUDAPluggableAllocator*>(allocator.get())) {
+    const auto* function = (plugged->*&Allocator::alloc_fn_).target<decltype(&torch_pool_malloc)>();
+    if (function != nullptr && *function == &torch_pool_malloc) allocator.reset();
+  }
   devices_.pool(device).private_pools().retain(id, source_for(allocator));
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/process.h"
 #include "gate/device_gate.h"
+#include "torch/plug_in.h"
 
 namespace torch_pool {
 namespace {
@@ -19,6 +20,10 @@ c10::DataPtr own_late(void* pointer, c10::DeviceIndex device) {
 }  // namespace
 
 void LateAllocator::take_over() {
+  // A tensor at the start of such a segment would have the address of one of the pool's blocks.
+  TORCH_CHECK(!is_plugged_in(),
+              "torch_pool cannot be enabled while memory from torch_pool_malloc is in use. Call "
+              "torch_pool.enable() before making that allocator.");
   caching::CUDAAllocator& stock = *caching::get();
   Predecessor::prepare(stock);
   torch_pool::Allocator::get().devices().open();
