@@ -27,7 +27,7 @@ struct CooperationTuning {
   /// length over this, and the others by the length times this.
   int line_factor = 4;
   /// Between two looks it notices this soon that a neighbour has woken it.
-  Ms longest_nap{20};
+  Ms longest_nap{50};
   /// A context takes about 500 MiB, and a whole sweep may start at once. So a job asks for idle
   /// memory first if less than this is free, or less than that part of a small device.
   Bytes room_for_contexts = 8 * kGiB, room_for_contexts_part = 4;
