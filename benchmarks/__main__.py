@@ -28,8 +28,6 @@ from benchmarks.programs.catalogue import PROGRAMS
 from benchmarks.programs.synthetic import PATTERNS
 from benchmarks.torch import (
     explaining,
-    generation,
-    live,
     offloading,
     overflowing,
     recomputing,
@@ -50,9 +48,7 @@ _ORDER: list[Part] = [
     caps.run,
     alone.run,
     scenarios.run,
-    live.run,
     limits.run,
-    generation.run,
     startup.run,
     pinned.run,
     by_hand.run,

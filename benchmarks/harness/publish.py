@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness.allocators import CACHING, EXPANDABLE, POOL
+from benchmarks.harness.allocators import POOL
+from benchmarks.harness.digests import DIGESTS, digest
 from benchmarks.harness.tables import Table
-from torch_pool._cli.terminal import markdown_table
 from torch_pool._core.figures import drawing_to
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -17,23 +17,6 @@ PAGES = (ROOT / "docs/benchmarks.md", ROOT / "README.md")
 
 _SLOT = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _COLOURS = ("#999999", "#e69f00", "#cc79a7", "#009e73")
-
-# The README's rows: a label, the key of a table, a row of it (None for the first) and a format.
-_HEADLINES = [
-    ("Memory held over memory used, on seven real traces: mean", "held", "mean", "{:.3f}"),
-    ("The worst trace", "held", "worst", "{:.3f}"),
-    ("The same on ordinary programs: mean", "wide_held", "mean", "{:.3f}"),
-    ("The worst program", "wide_held", "worst", "{:.3f}"),
-    ("Their step time over stock: geometric mean", "wide_time", "geometric mean", "{:.3f}"),
-    ("The worst program", "wide_time", "worst", "{:.3f}"),
-    ("The same, capped at 1.02 times their use", "wide_capped_time", "geometric mean", "{:.3f}"),
-    ("The worst program", "wide_capped_time", "worst", "{:.3f}"),
-    ("A small job's first steps, with no cap", "capped", "No cap", "{:.1f} ms"),
-    ("Largest batch that trains in 16 GiB", "batch", None, "{:.0f}"),
-    ("Of GPT-2 medium at 80% of full speed, with `offload`", "fast_batch", None, "{:.0f}"),
-    ("One allocation or free, of memory that is at hand", "hit", "median", "{:.0f} ns"),
-    ("7 GiB from scattered memory at the limit, GPU busy", "scenarios", None, "{:,.0f} ms"),
-]
 
 
 def load() -> dict[str, Table]:
@@ -58,13 +41,13 @@ def filled_in(page: str, tables: dict[str, Table]) -> str:
     """
 
     def content(key: str) -> str:
-        if key == "headline":
-            return _headline(tables)
+        if key in DIGESTS:
+            return digest(key, tables)
         table = tables[key]
         return f"{table.title}:\n\n{table.markdown()}\n\n*Measured on {table.machine}.*"
 
     def fill(slot: re.Match[str]) -> str:
-        is_stored = slot[2] in (*tables, "headline")
+        is_stored = slot[2] in (*tables, *DIGESTS)
         return f"{slot[1]}{content(slot[2])}\n{slot[3]}" if is_stored else slot[1] + slot[3]
 
     return _SLOT.sub(fill, page)
@@ -77,23 +60,6 @@ def write_docs() -> None:
     _plot(tables, ROOT / "docs/benchmarks.png")
     with drawing_to(ROOT / "docs/recomputing.png", 3.2) as figure:
         _draw_recomputing(tables["recomputing"], figure)
-
-
-def _headline(tables: dict[str, Table]) -> str:
-    def cell(table: Table, row: str | None, column: str, form: str) -> str:
-        if column not in table.columns:
-            return "1"  # A table of ratios to the caching allocator has no column for it.
-        value = table.median(row or next(iter(table.rows)), column)
-        if value is None:
-            return "out of memory"
-        return form.format(value) + (table.coverage(column) if row in table.summaries else "")
-
-    rows = [
-        [words, *(cell(tables[key], row, name, form) for name in (CACHING, EXPANDABLE, POOL))]
-        for words, key, row, form in _HEADLINES
-        if key in tables
-    ]
-    return markdown_table(["", "Stock allocator", f"`{EXPANDABLE}`", POOL], rows)
 
 
 def _plot(tables: dict[str, Table], output: Path) -> None:
