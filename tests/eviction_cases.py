@@ -8,12 +8,14 @@ from jobs import at_once
 TENSORS = """
 import os, random, threading, time, warnings
 
+ONE = torch.ones((), dtype=torch.int32, device=where)
+
 def load(units):
     return [torch.zeros(UNIT // 4, dtype=torch.int32, device=where) for _ in range(units)]
 
 def add(tensors):
     for each in tensors:
-        each.add_(1)
+        each.add_(ONE)
 
 def values(tensors):
     return {end.item() for each in tensors for end in each.aminmax()}
@@ -80,6 +82,13 @@ def test_a_background_thread_loses_no_write(servers):
     assert other.run("result = values(weights)") == {4}
     assert notebook.run("result = torch_pool.stats(device).host_bytes") > 0
     assert notebook.run("result = counter.has_lost_nothing()")
+
+
+def test_a_job_that_never_pauses_or_allocates_makes_way_in_the_end(servers):
+    busy, other = servers(2)
+    busy.run("weights = load(20); counter = Counter([weights[0][:1]], pause=0)")
+    assert other.run("result = values(load(20))") == {0}
+    assert busy.run("result = counter.has_lost_nothing()")
 
 
 def test_with_offload_a_job_runs_in_what_it_gets(servers):

@@ -102,7 +102,7 @@ Duration JobState::quiet_that_ends_turn() const {
 
 void JobState::begin_turn() {
   // A job that is back sooner than a handover takes was only between two steps of a loop.
-  const bool loops = releasing_since_ || now_ - std::max(phase_began_, releasing_ended_) <
+  const bool loops = releasing_until_ || now_ - std::max(phase_began_, releasing_ended_) <
                                              slice() / kCooperation.handovers_per_slice;
   usual_pause_ =
       loops
@@ -173,7 +173,7 @@ bool JobState::should_yield() const {
       usage_.is_sure_of_trough() && now_ - asked_since_ >= kCooperation.shortest_slice;
   return demands_.turn && has_had_its_slice() &&
          status_.keeps < std::max(status_.held, status_.claim) &&
-         usage_.is_near_trough(totals_.live) && (is_sure || demands_.is_urgent);
+         usage_.is_near_trough(totals_.live) && (is_sure || demands_.is_urgent || has_outstayed());
 }
 
 void JobState::get_in_line(const WaitReason& reason) {
@@ -277,13 +277,15 @@ bool JobState::is_parked() {
   return parked();
 }
 
-void JobState::begin_releasing() {
-  update([&] { releasing_since_ = now_; });
+void JobState::begin_releasing(Bytes live) {
+  const Duration time =
+      kCooperation.time_to_release + (kCooperation.time_to_evict_gib * (live / kGiB));
+  update([&] { releasing_until_ = now_ + time; });
 }
 
 void JobState::end_releasing() {
   update([&] {
-    releasing_since_.reset();
+    releasing_until_.reset();
     releasing_ended_ = now_;
   });
 }
@@ -343,15 +345,21 @@ void JobState::forget_eviction() {
 }
 
 bool JobState::parked() const {
-  return status_.phase != Phase::running &&
-         (parking_.is_between_scopes() ||
-          (status_.phase == Phase::resting && parking_.is_quiet(now_)));
+  if (status_.phase == Phase::running || parking_.is_in_scope()) return false;
+  return parking_.is_between_scopes() ||
+         (status_.phase == Phase::resting && (parking_.is_quiet(now_) || has_outstayed()));
 }
 
-bool JobState::has_had_its_stay() const {
-  const Seconds stay =
-      std::min<Seconds>(kCooperation.slices_per_stay * slice(), kCooperation.longest_stay);
-  return stay_began_ && now_ - *stay_began_ >= stay;
+Seconds JobState::stay() const {
+  return std::min<Seconds>(kCooperation.slices_per_stay * slice(), kCooperation.longest_stay);
+}
+
+bool JobState::has_had_its_stay() const { return stay_began_ && now_ - *stay_began_ >= stay(); }
+
+/// A job may work for ever with no pause and no steps that its memory shows, as by replaying
+/// graphs. It must make way all the same.
+bool JobState::has_outstayed() const {
+  return demands_.any_waits && now_ - std::max(asked_since_, phase_began_) >= stay();
 }
 
 /// Jobs that can go on by turns in the room that they have should not copy it for every turn. And
@@ -395,7 +403,7 @@ Bytes JobState::kept_between_steps() const {
 
 void JobState::fill_in_status() {
   const Bytes unreserved = surplus(totals_.held, totals_.reserved);
-  const bool is_stuck = releasing_since_ && now_ - *releasing_since_ > kCooperation.time_to_release;
+  const bool is_stuck = releasing_until_ && now_ > *releasing_until_;
   status_.written = now_;
   status_.held = totals_.held;
   status_.live = totals_.live;
@@ -414,11 +422,11 @@ void JobState::fill_in_status() {
                            : round_down(std::min(surplus(totals_.idle, stranded_), unreserved),
                                         pool_.driver().traits().granularity);
   const bool may_move = (parked() || may_move_in_line()) && can_move() && !totals_.is_capturing;
-  status_.movable = may_move ? unreserved - status_.releasable : 0;
+  status_.movable = may_move && !is_stuck ? unreserved - status_.releasable : 0;
   status_.uses_scopes = parking_.uses_scopes() ? 1 : 0;
   status_.set(Flag::parked, parked());
   status_.set(Flag::in_turn_scope, parking_.is_in_scope());
-  status_.set(Flag::releasing, releasing_since_ && !is_stuck);
+  status_.set(Flag::releasing, releasing_until_ && !is_stuck);
   status_.set(Flag::evicted, evicted_ > 0);
 }
 

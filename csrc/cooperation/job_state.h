@@ -74,7 +74,9 @@ class JobState {
 
   // Releasing memory for the neighbours
 
-  void begin_releasing();
+  /// The neighbours count on it for a while, and longer by the `live` bytes that it works on now.
+  /// It may be called again for each stage.
+  void begin_releasing(Bytes live = 0);
   void end_releasing();
   void note_released(Instant began);
   void note_trimmed(Instant began, Bytes size);
@@ -118,7 +120,9 @@ class JobState {
   [[nodiscard]] bool should_bring_back() const { return evicted_ > 0 && now_ >= next_try_; }
   [[nodiscard]] bool parked() const;
   [[nodiscard]] bool can_move() const { return !has_nothing_to_move_ && now_ >= refused_until_; }
+  [[nodiscard]] Seconds stay() const;
   [[nodiscard]] bool has_had_its_stay() const;
+  [[nodiscard]] bool has_outstayed() const;
   [[nodiscard]] bool may_move_in_line() const;
 
   Pool& pool_;
@@ -153,7 +157,7 @@ class JobState {
   Parking parking_;
   std::uint32_t uses_ = 0;
 
-  std::optional<Instant> releasing_since_;
+  std::optional<Instant> releasing_until_;
   Instant releasing_ended_{};
   Bytes stranded_ = 0;  ///< Idle, but it did not go when the job last released memory.
   std::atomic<Bytes> evicted_{0};

@@ -79,7 +79,9 @@ bool Releaser::prepare_to_evict(Bytes keep) {
     return false;
   }
   const Bytes wanted = surplus(state_.totals().held, keep);
+  state_.begin_releasing(wanted);
   try_to([&] { pool_.demotion().make_host_pages(wanted, coldest_first()); });
+  state_.begin_releasing();
   last_asked_ = runtime_.now();
   return true;
 }
@@ -87,6 +89,8 @@ bool Releaser::prepare_to_evict(Bytes keep) {
 void Releaser::evict(Bytes keep, const Caller& caller) {
   const Bytes wanted = surplus(state_.refresh().held, keep);
   if (wanted == 0) return;
+  state_.begin_releasing(wanted);
+  watch_.set(UseWatch::Reason::neighbours, true);  // It may have lapsed during a long wait.
   const Bytes before = state_.totals().demoted;
   try_to([&] { pool_.demotion().demote_any(wanted, false, caller, coldest_first()); });
   state_.note_evicted(surplus(state_.totals().demoted, before), wanted);

@@ -71,6 +71,8 @@ struct CooperationTuning {
 
   /// Releasing memory waits for the device. It is counted on for this long, even with no timeout.
   Ms time_to_release{2000};
+  /// Making host pages for live memory takes about a third of this.
+  Ms time_to_evict_gib{1000};
   /// A job whose peak does not fit waits this long before it goes on one request at a time.
   Ms time_before_stepwise{3000};
   /// After this, or half of its timeout, a job goes before any priority.

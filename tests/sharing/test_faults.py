@@ -75,6 +75,14 @@ def test_a_neighbour_that_hangs_in_its_turn_ends_the_wait_in_an_error(tenant):
         tenant("rise(200)", oom_timeout=0.2)
 
 
+def test_a_neighbour_that_hangs_with_the_gil_is_passed_over_for_one_that_is_idle(tenant):
+    idle, hung = tenant("rise(104)"), tenant("rise(104)")
+    hung.start("import ctypes; ctypes.PyDLL(None).sleep(1000)")
+    soon(lambda: {status_of(job).phase for job in (idle, hung)} == {"resting"})
+    tenant("rise(104)", oom_timeout=30)
+    idle.run("fall(104)")
+
+
 def test_ctrl_c_ends_a_wait_and_the_place_in_line(tenant):
     waiter = tenant(oom_timeout="inf")
     tenant("rise(200)")
