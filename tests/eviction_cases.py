@@ -91,6 +91,16 @@ def test_a_job_that_never_pauses_or_allocates_makes_way_in_the_end(servers):
     assert busy.run("result = counter.has_lost_nothing()")
 
 
+def test_a_server_that_has_just_loaded_makes_way_within_a_short_timeout(servers):
+    server, other = servers(2)
+    other.run("torch_pool.guard(device).configure(oom_timeout=1)")
+    server.run(
+        "torch_pool.guard(device).configure(offload='8GiB'); weights = load(20); add(weights)"
+    )
+    assert other.run("result = values(load(20))") == {0}
+    assert server.run("result = values(weights)") == {1}
+
+
 def test_with_offload_a_job_runs_in_what_it_gets(servers):
     server, other = servers(2)
     server.run("""
