@@ -112,10 +112,13 @@ std::optional<Seconds> Cooperation::listen() {
                                                             : kCooperation.post_interval);
   if (message) ++wakeups_;
   if (message == WakeupSocket::Message::trim && cooperates_) releaser_.trim();
-  // A job in line reads them itself, and has little to do for the others unless they wake it.
-  const JobStatus self = state_.refresh();
-  if (message || is_followed_ || self.phase != Phase::waiting || self.releasable > 0)
-    read_statuses(*folder);
+  // A job in a line with others reads the statuses itself, and has little to do for them unless
+  // they wake it.
+  const auto only_waits = [&] {
+    const JobStatus self = state_.refresh();
+    return self.phase == Phase::waiting && self.releasable == 0;
+  };
+  if (message || is_followed_ || !is_asked_ || !only_waits()) read_statuses(*folder);
   try {
     if (!folder->is_intact()) register_in_folder();
   } catch (const Error&) {
@@ -135,11 +138,12 @@ bool Cooperation::read_statuses(const StatusFolder& folder) {
   };
   const JobStatus self = state_.learn(demands);
   has_neighbours_ = any || self.has(Flag::evicted);
-  is_asked_ = demands(self).any_waits;
-  is_followed_ = is_asked_ && (demands(self).keep != kUnlimited ||
-                               (self.phase != Phase::waiting && !self.has(Flag::parked)));
+  const Demands asked = demands(self);
+  is_asked_ = asked.any_waits;
+  is_followed_ = asked.any_waits && (asked.keep != kUnlimited ||
+                                     (self.phase != Phase::waiting && !self.has(Flag::parked)));
   pool_.divert_hits(state_.wants_every_request());
-  releaser_.respond(self, demands(self));
+  releaser_.respond(self, asked);
   return any;
 }
 

@@ -58,18 +58,20 @@ void DeviceGate::attach(c10::Device device, std::shared_ptr<Guard> guard, Backen
   }
 }
 
+DeviceGate* DeviceGate::of(c10::Device device) {
+  DeviceGate* gate = first_;
+  while (gate != nullptr && gate->device_ != device) gate = gate->next_;
+  return gate;
+}
+
 DeviceGate* DeviceGate::up_for(c10::Device device) {
-  for (DeviceGate* gate = first_; gate != nullptr; gate = gate->next_) {
-    if (gate->device_ == device) return gate->offloader().is_awake() ? gate : nullptr;
-  }
-  return nullptr;
+  DeviceGate* const gate = of(device);
+  return gate != nullptr && gate->offloader().is_awake() ? gate : nullptr;
 }
 
 DeviceGate* DeviceGate::watching(c10::Device device) {
-  for (DeviceGate* gate = first_; gate != nullptr; gate = gate->next_) {
-    if (gate->device_ == device) return gate->guard().watch().is_on() ? gate : nullptr;
-  }
-  return nullptr;
+  DeviceGate* const gate = of(device);
+  return gate != nullptr && gate->guard().watch().is_on() ? gate : nullptr;
 }
 
 void DeviceGate::expose(c10::StorageImpl& storage) {

@@ -55,6 +55,8 @@ class DeviceGate final : public Gate {
   DeviceGate(c10::Device device, std::shared_ptr<Guard> guard, Backend backend)
       : device_(device), guard_(std::move(guard)), backend_(std::move(backend)) {}
 
+  /// Null if none was attached to it.
+  [[nodiscard]] static DeviceGate* of(c10::Device device);
   static void free_moved(void* pointer);
 
   static inline std::atomic<DeviceGate*> first_{nullptr};

@@ -114,11 +114,12 @@ Bytes Demotion::demote_pages(const Session& session, std::vector<UsedPage> cold,
 
 std::vector<Outgoing> Demotion::take_unchanged(const Session& session,
                                                std::vector<UsedPage>& cold) {
+  std::vector<Range> ranges = cache_.kept_copies();
+  if (ranges.empty()) return {};
   std::map<Address, UsedPage> left;
   for (const UsedPage& page : cold) {
     if (page.home.place == Place::device) left.emplace(page.home.range.start, page);
   }
-  std::vector<Range> ranges = cache_.kept_copies();
   std::erase_if(ranges, [&](Range range) {
     Address at = range.start;
     while (at < range.end() && left.contains(at) && left.at(at).area == left.at(range.start).area) {

@@ -104,7 +104,7 @@ class Demotion {
                                                  const Promotion& promotion);
   void keep_copies(const Session& session, std::span<const Range> promoted);
   [[nodiscard]] bool promote_together(const Session& session, std::span<const UsedPage> pages,
-                                      Miss miss);
+                                      Miss miss, bool keeps_copies);
 
   SharedArena& arena_;
   PageStore& pages_;

@@ -94,15 +94,19 @@ void HostCache::put(HostPages pages) {
   for (HostPage& page : pages) put(std::move(page));
 }
 
+/// An older copy of these addresses is of no use any more, and must not be taken for a new one.
+void HostCache::forget_copies_of(Range home) {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [key, spare] : spare_) {
+    if (!Range{spare.last_home, spare.page->size}.overlaps(home)) continue;
+    spare.last_home = {};
+    spare.contents.reset();
+  }
+}
+
 void HostCache::put(Pages pages, Address home) {
   for (std::unique_ptr<Page>& page : pages) {
-    // An older copy of these addresses is of no use any more, and must not be taken for this one.
-    for (const std::scoped_lock lock(mutex_); auto& [key, spare] : spare_) {
-      if (home == Address{}) break;
-      if (!Range{spare.last_home, spare.page->size}.overlaps({home, page->size})) continue;
-      spare.last_home = {};
-      spare.contents.reset();
-    }
+    if (home != Address{}) forget_copies_of({home, page->size});
     HostPage spare = counted(std::move(page), HostUse::offloading);
     spare.last_home = home;
     put(std::move(spare));

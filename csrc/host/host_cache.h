@@ -70,6 +70,7 @@ class HostCache {
   [[nodiscard]] HostPage counted(std::unique_ptr<Page> page, HostUse use);
   /// The largest that is no larger than `size`. Its page is null if there is none.
   [[nodiscard]] HostPage take_spare(HostUse use, Bytes size);
+  void forget_copies_of(Range home);
   // These need the lock.
   [[nodiscard]] Spares::iterator last_at(Range home);
   [[nodiscard]] HostPage extract(Spares::iterator spare);

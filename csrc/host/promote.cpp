@@ -22,7 +22,7 @@ Bytes Demotion::promote(const Promotion& promotion, const Caller& caller) {
     std::vector<Range> promoted;
     for (std::size_t count = rest.size(); count > 0 && !rest.empty();) {
       const std::span some = rest.first(std::min(count, rest.size()));
-      if (!promote_together(session, some, miss)) {
+      if (!promote_together(session, some, miss, promotion.keeps_copies)) {
         count = some.size() / 2;
         continue;
       }
@@ -71,8 +71,8 @@ std::vector<Demotion::UsedPage> Demotion::host_pages(const Session& session,
   return found;
 }
 
-bool Demotion::promote_together(const Session& session, std::span<const UsedPage> pages,
-                                Miss miss) {
+bool Demotion::promote_together(const Session& session, std::span<const UsedPage> pages, Miss miss,
+                                bool keeps_copies) {
   std::vector<HostCopy> copies;
   std::vector<Slot> slots;
   for (const ArenaLock lock = arena_.lock(); const auto& [area, home, anchor] : pages) {
@@ -93,7 +93,8 @@ bool Demotion::promote_together(const Session& session, std::span<const UsedPage
       .vacate =
           [&](const ArenaLock& lock) {
             for (const Slot& slot : slots) {
-              cache_.put(lock->remove_pages(*slot.area, slot.range), slot.range.start);
+              cache_.put(lock->remove_pages(*slot.area, slot.range),
+                         keeps_copies ? slot.range.start : Address{});
             }
           }};
   return swap_.to_device(session, miss, slots, copies, steps);

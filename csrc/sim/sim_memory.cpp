@@ -263,7 +263,6 @@ void SimMemory::copy(Address to, Range from) const {
   }
 }
 
-/// As `load`, but through the file, whose holes stay holes.
 std::uint64_t SimMemory::hash(Range range) const {
   std::uint64_t sum = 0;
   std::vector<std::uint8_t> chunk;
@@ -276,6 +275,7 @@ std::uint64_t SimMemory::hash(Range range) const {
   return sum;
 }
 
+/// As `load`, but through the file, whose holes stay holes.
 void SimMemory::peek(Address from, std::span<std::uint8_t> to) const {
   if (!is_reserved(from)) {
     std::memcpy(to.data(), to_pointer(from), to.size());

@@ -60,9 +60,9 @@ torch.cuda.empty_cache()
 def start(shared_folder):
     with jobs() as start_job:
 
-        def start_several(count):
+        def start_several(count, code=START):
             started = [start_job("pass") for _ in range(count)]
-            at_once(started, START)
+            at_once(started, code)
             return started
 
         yield start_several
@@ -74,7 +74,7 @@ def all_but(size):
 
 
 @pytest.fixture
-def servers(shared_folder):
+def servers(start):
     code = f"""
 import torch, torch_pool
 torch_pool.enable(cooperate=True, oom_timeout=20)
@@ -84,15 +84,13 @@ add(warm := load(1)), values(warm), warm[0].max(), warm[0] + 1, warm.clear()
 torch.cuda.empty_cache()
 """
     ballast = []
-    with jobs() as start_job:
 
-        def start_several(count):
-            started = [start_job("pass") for _ in range(count)]
-            at_once(started, code)
-            ballast.append(all_but(4 * GIB))
-            return started
+    def start_in_little_room(count):
+        started = start(count, code)
+        ballast.append(all_but(4 * GIB))
+        return started
 
-        yield start_several
+    return start_in_little_room
 
 
 def status_of(job):

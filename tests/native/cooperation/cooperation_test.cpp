@@ -169,6 +169,7 @@ std::size_t failures_after_meeting_halfway(bool can_hold_threads) {
     job.rise(104 * kMiB);
     halfway.arrive_and_wait();
     failures += message_of<OutOfMemory>([&] { job.rise(104 * kMiB); }).empty() ? 0 : 1;
+    EXPECT_EQ(job.pool().stats().demoted_bytes, 0);
     job.fall(job.blocks.size() * 8 * kMiB);
   });
   return failures;
