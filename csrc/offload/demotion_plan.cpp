@@ -149,8 +149,8 @@ std::vector<DemotionPlan::Candidate> DemotionPlan::ranked(Forecast::Tick latest)
         (std::ranges::count(workspaces, address) > 0 ? kOffload.cost_of_workspace : 0);
     candidates.push_back({tensor.get(), std::round(4 * cost) / 4});
   }
-  std::ranges::sort(candidates, {}, [](const Candidate& each) {
-    return std::pair{each.cost, scattered(each.tensor->serial)};
+  std::ranges::sort(candidates, {}, [&](const Candidate& each) {
+    return std::pair{each.cost, scattered(each.tensor->serial - earlier_serials_)};
   });
   return candidates;
 }

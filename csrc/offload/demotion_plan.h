@@ -82,6 +82,8 @@ class DemotionPlan {
   void note_demotion();
   void count_passes(const OffloadReport& report, Bytes on_host, Forecast::Tick events);
 
+  /// Serials count through the whole process, from 1. Ties must not depend on earlier pools.
+  std::uint64_t earlier_serials_ = Inventory::next_serial() - 1;
   Pool& pool_;
   const Runtime& runtime_;
   const Forecast& forecast_;
