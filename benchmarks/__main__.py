@@ -27,6 +27,7 @@ from benchmarks.pool import (
 from benchmarks.programs.catalogue import PROGRAMS
 from benchmarks.programs.synthetic import PATTERNS
 from benchmarks.torch import (
+    debugging,
     explaining,
     offloading,
     overflowing,
@@ -63,6 +64,7 @@ _ORDER: list[Part] = [
     sharing.run,
     patterns.run,
     wide.run,
+    debugging.run,
 ]
 # On the command line, a part has the name of its module.
 _PARTS = {part.__module__.rpartition(".")[2]: part for part in _ORDER}

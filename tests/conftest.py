@@ -76,6 +76,15 @@ def cpu_allocator(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def unseen_writes(tmp_path_factory):
+    """The folder of that extension."""
+    folder = tmp_path_factory.mktemp("extension")
+    needs = ["-DAT_PER_OPERATOR_HEADERS", "-ltorch_cpu", "-ltorch_python"]
+    compile_against_torch(ROOT / "tests/unseen_writes.cpp", folder / "unseen_writes.so", *needs)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def project(tmp_path_factory):
     """A copy of what a package is built from, so that building leaves the checkout alone."""
     copy = tmp_path_factory.mktemp("project")

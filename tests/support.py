@@ -66,7 +66,7 @@ def compile_library(source, output, *flags):
     return output
 
 
-def compile_against_torch(source, output):
+def compile_against_torch(source, output, *libraries):
     folder = Path(importlib.util.find_spec("torch").origin).parent
     flags = ["-std=c++20", f"-I{folder}/include", f"-I{sysconfig.get_path('include')}"]
-    return compile_library(source, output, *flags, f"-L{folder}/lib", "-lc10")
+    return compile_library(source, output, *flags, f"-L{folder}/lib", "-lc10", *libraries)

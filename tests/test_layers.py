@@ -7,9 +7,19 @@ import re
 from support import ROOT
 
 LAYERS = ["_errors", "_loader", "_core", "_control", "_by_hand", "_tracing"]
-LAYERS += ["_explaining", "_peaks", "_pytorch", "_cli"]
+LAYERS += ["_explaining", "_peaks", "_debugging", "_pytorch", "_cli"]
 NATIVE_LAYERS = ["base", "driver", "sim", "heap", "ledger", "order", "pages", "arena", "pinned"]
-NATIVE_LAYERS += ["growth", "host", "pool", "uses", "offload", "share", "trace", "cooperation"]
+NATIVE_LAYERS += [
+    "growth",
+    "host",
+    "pool",
+    "uses",
+    "debug",
+    "offload",
+    "share",
+    "trace",
+    "cooperation",
+]
 NATIVE_LAYERS += ["guard", "memory", "gate", "torch", "python"]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -8,6 +8,8 @@ EXPANDABLE = "expandable_segments"
 ASYNC = "cudaMallocAsync"
 RMM = "RMM pool"
 POOL = "torch_pool"
+# Only the benchmark of that name has it.
+DEBUG = "debug=on"
 
 _VARIABLES: dict[str, dict[str, str]] = {
     CACHING: {},

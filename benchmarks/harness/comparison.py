@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch_pool
 from benchmarks.harness import forking
-from benchmarks.harness.allocators import CACHING, EXPANDABLE, POOL
+from benchmarks.harness.allocators import CACHING, DEBUG, EXPANDABLE, POOL
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.results import Result, Results
 from benchmarks.harness.trial import Outcome, Totals, Trial
@@ -39,13 +39,16 @@ def _fixed_turns(program: Program) -> list[int]:
 
 
 class Comparison:
-    def __init__(self, bench: Bench, programs: Sequence[Program]) -> None:
+    def __init__(
+        self, bench: Bench, programs: Sequence[Program], allocators: Sequence[str] = ()
+    ) -> None:
         if torch_pool.is_enabled():
             raise SystemExit("unset TORCH_POOL: every run would inherit it, the rivals' too")
         bench.close()  # Workers hold device memory, and their threads make a fork unsafe.
         self._bench, self._programs = bench, programs
-        self._allocators = [a for a in bench.allocators if a in (CACHING, EXPANDABLE, POOL)]
-        if POOL in self._allocators:
+        usual = [a for a in bench.allocators if a in (CACHING, EXPANDABLE, POOL)]
+        self._allocators = list(allocators) or usual
+        if {POOL, DEBUG} & set(self._allocators):
             native()
         self._context = forking.context_with(name for each in programs for name in each.imports)
 

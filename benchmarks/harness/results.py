@@ -72,7 +72,7 @@ class Results:
 
     def _tables(self, key: str, condition: str) -> Tables:
         title = f"Milliseconds a step{condition}"
-        yield f"{key}_ms", self._table(title, lambda run: 1000 * run.step_seconds, 2)
+        yield f"{key}_ms", self.table(title, lambda run: 1000 * run.step_seconds, 2)
         # With no cap, the caching allocator would be compared with itself.
         rivals = {
             row: {name: own for name, own in runs.items() if name != CACHING or own[0].cap}
@@ -84,11 +84,11 @@ class Results:
             tabulate(title, rivals, Result.over_stock, 3, "worst", "geometric mean"),
         )
         title = f"Peak held over peak live{condition}"
-        yield f"{key}_held", self._table(title, lambda run: run.held / run.live, 3, "worst", "mean")
+        yield f"{key}_held", self.table(title, lambda run: run.held / run.live, 3, "worst", "mean")
         title = f"Driver calls a step{condition}"
-        yield f"{key}_calls", self._table(title, lambda run: run.driver_calls / run.steps, 1)
+        yield f"{key}_calls", self.table(title, lambda run: run.driver_calls / run.steps, 1)
 
-    def _table(
+    def table(
         self, title: str, figure: Callable[[Totals], float], digits: int, *summaries: str
     ) -> Table:
         def value(result: Result) -> float | str:

@@ -12,9 +12,10 @@ from multiprocessing.context import ForkContext, SpawnContext
 import torch
 
 import torch_pool
-from benchmarks.harness.allocators import EXPANDABLE, POOL
+from benchmarks.harness.allocators import DEBUG, EXPANDABLE, POOL
 from benchmarks.harness.device import capped, is_out_of_memory
 from benchmarks.programs.program import Program, Setup, Step
+from torch_pool._core.objects import instances_of
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ def _serve(
             for _ in range(program.settling_steps):
                 step()
             _wait_for_kernels()
+            if allocator == DEBUG:
+                _refuse_poison()
             totals = Totals()
             while (steps := _report(parent, totals)) is not None:
                 totals = _time(step, steps, totals)
@@ -102,8 +105,15 @@ def _serve(
 def _choose(allocator: str) -> None:
     """PyTorch has read its environment before the fork, so the choice is made by calls."""
     torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{allocator == EXPANDABLE}")
-    if allocator == POOL:
-        torch_pool.enable()
+    if allocator in (POOL, DEBUG):
+        torch_pool.enable(debug=allocator == DEBUG)
+
+
+def _refuse_poison() -> None:
+    """A false alarm need not be an error: it may be NaN in a correct program."""
+    torch.cuda.synchronize()
+    if any(each.is_cuda and each.isnan().any() for each in instances_of(torch.nn.Parameter)):
+        raise ArithmeticError("a weight is NaN")
 
 
 def _report(parent: Connection, totals: Totals) -> int | None:

@@ -70,6 +70,16 @@ def default_adamw() -> Job:
     return _training(model, 4, torch.optim.AdamW(model.parameters(), 1e-5).step)
 
 
+def sharded() -> Job:
+    """One rank of a process group that has been started."""
+    from torch.distributed.fsdp import fully_shard
+
+    model = _checkpointed(4)
+    for module in (*model.model.layers, model):
+        fully_shard(module)
+    return _training(model, 2, torch.optim.AdamW(model.parameters(), 1e-5, fused=True).step)
+
+
 def muon() -> Job:
     model = _checkpointed()
     matrices = [each for each in model.model.layers.parameters() if each.dim() == 2]

@@ -1,9 +1,12 @@
 """Step time of less usual jobs under `offload`, beside what the bus allows and their rivals."""
 
 import functools
+import os
 import statistics
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import torch
 
@@ -62,6 +65,25 @@ def _measure(build: _Builder, ratio: float, rival: _Rival | None) -> _Row:
     return row
 
 
+def _rank(rank: int, folder: str) -> _Row:
+    # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.update(NCCL_RAS_ENABLE="0")
+    torch.cuda.set_device(0)
+    torch.distributed.init_process_group("nccl", f"file://{folder}/store", rank=rank, world_size=2)
+    return _measure(unusual.sharded, 2, None)
+
+
+def _two_ranks() -> _Row:
+    """They share the GPU, and reach each other through sockets."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(2, get_context("fork")) as ranks,
+    ):
+        first, _ = ranks.map(_rank, range(2), [folder] * 2)
+    return first
+
+
 def _cost_of_the_gate() -> _Row:
     """A budget below what is held raises the gate, which stays up for some steps after."""
     job = built(functools.partial(oversized.gpt2_medium, 4, 2))
@@ -91,7 +113,10 @@ JOBS: dict[str, Callable[[], _Row]] = {
         ("Decoding with a long cache", unusual.long_cache, 1.5, _offloaded_cache),
         ("`generate`", unusual.generating, 1.2, _device_map),
     ]
-} | {"Bound by the host, with the gate up": _cost_of_the_gate}
+} | {
+    "Checkpointed, FSDP2 on two ranks: 2 times the budget": _two_ranks,
+    "Bound by the host, with the gate up": _cost_of_the_gate,
+}
 
 
 def _enabled(name: str) -> _Row:

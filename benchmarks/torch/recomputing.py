@@ -135,6 +135,33 @@ def varied_lengths() -> _Rows:
     return {"An epoch of varied lengths, the longest at 2 times the budget": {"Time": time / unit}}
 
 
+def cost_of_the_tape() -> _Rows:
+    """Only an operator that needs gradients goes on the tape, and only if its result is large."""
+    length, inputs = 200, torch.ones(256, 1024, device="cuda", requires_grad=True)
+    bias = torch.ones(1024, device="cuda")
+    operators = {"On a large tensor": torch.sin, "With a small tensor too": lambda x: x * bias}
+
+    def microseconds(operator: Callable[[Any], Any]) -> tuple[float, float]:
+        def chain() -> None:
+            functools.reduce(lambda tensor, _: operator(tensor), range(length), inputs)
+
+        best = [
+            min(seconds(mode()(chain)) for _ in range(30))
+            for mode in (torch.no_grad, torch.enable_grad)
+        ]
+        return best[0] / length * 1e6, best[1] / length * 1e6
+
+    before = {name: microseconds(operator) for name, operator in operators.items()}
+    torch_pool.enable(recompute="on")
+    rows: _Rows = {}
+    for name, operator in operators.items():
+        gate, both = (
+            now - then for now, then in zip(microseconds(operator), before[name], strict=True)
+        )
+        rows[name] = {"The gate": gate, "The tape": both - gate}
+    return rows
+
+
 def _enabled(measure: Callable[[], _Rows]) -> _Rows:
     torch_pool.enable()
     return measure()
@@ -159,3 +186,4 @@ def run(bench: Bench) -> Tables:
     yield "recomputing", _table(bench, title, [functools.partial(training, name) for name in JOBS])
     title = "Llama 1B, over its time with no budget"
     yield "recomputing_llama", _table(bench, title, [far_over, varied_lengths])
+    yield "tape", _table(bench, "Microseconds that are added to an operator", [cost_of_the_tape])

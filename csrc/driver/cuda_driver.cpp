@@ -14,6 +14,7 @@
 #include "driver/cuda_fingerprints.h"
 #include "driver/cuda_nvml.h"
 #include "driver/cuda_pinned.h"
+#include "driver/cuda_red_zones.h"
 
 // Calls the driver, and throws an error that names the call if it fails.
 #define TP_CUDA(call, ...) api_.check(api_.call(__VA_ARGS__), #call)
@@ -364,6 +365,18 @@ class CudaDriver final : public Driver {
     return fingerprints_.take(handle(stream), ranges);
   }
 
+  void paint(Stream stream, const RedZones& zones) override {
+    const Scope scope(*this);
+    red_zones_.paint(handle(stream), zones);
+  }
+
+  void check_zones(Stream stream, std::span<const RedZones> all) override {
+    const Scope scope(*this);
+    red_zones_.check(handle(stream), all);
+  }
+
+  std::optional<Damage> take_damage() override { return red_zones_.take_damage(); }
+
  private:
   /// Abilities that a page gets at creation or never. Each includes those before it.
   enum class Extras : std::uint8_t { none, exportable, rdma, fabric };
@@ -598,6 +611,7 @@ class CudaDriver final : public Driver {
   CudaExtras library_;
   CudaPinner pinner_{supports(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)};
   CudaFingerprints fingerprints_;
+  CudaRedZones red_zones_;
   DeviceTraits traits_;
   std::atomic<CUcontext> context_{nullptr};
   std::atomic<Extras> extras_{Extras::fabric};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/memory_calls.h"
+#include "driver/red_zone_calls.h"
 #include "driver/stream_calls.h"
 
 namespace torch_pool {
@@ -24,6 +25,7 @@ class Driver : public PageCalls,
                public SegmentCalls,
                public PinCalls,
                public StreamCalls,
+               public RedZoneCalls,
                public ContextCalls {};
 
 }  // namespace torch_pool

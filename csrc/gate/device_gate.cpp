@@ -48,7 +48,7 @@ KnownPointers known_pointers;
 
 void DeviceGate::attach(c10::Device device, std::shared_ptr<Guard> guard, Backend backend) {
   auto* const gate = new DeviceGate(device, std::move(guard), std::move(backend));
-  gate->offloader().set_gate(*gate);
+  if (!is_debugging()) gate->offloader().set_gate(*gate);
   gate->guard().watch().set_gate([](bool is_on) {
     watching_ += is_on ? 1 : -1;
     if (is_on) intercept_operators();
@@ -74,6 +74,24 @@ DeviceGate* DeviceGate::watching(c10::Device device) {
   return gate != nullptr && gate->guard().watch().is_on() ? gate : nullptr;
 }
 
+void DeviceGate::start_debugging() {
+  // The offloader takes each tensor for the start of its block.
+  const auto refuse = [] {
+    throw Error("debug cannot be turned on once the job has begun to offload or recompute");
+  };
+  if (any_is_up()) refuse();
+  for (const DeviceGate* gate = first_; gate != nullptr; gate = gate->next_) {
+    if (!gate->offloader().remove_gate()) refuse();
+  }
+  is_debugging_ = true;
+  intercept_operators();
+}
+
+StreamClocks& DeviceGate::clocks() {
+  static auto* const instance = new StreamClocks;
+  return *instance;
+}
+
 void DeviceGate::expose(c10::StorageImpl& storage) {
   const Address start = address_in(storage);
   if (start == Address{} || storage.nbytes() < Offloading::kSmallest) return;
@@ -91,6 +109,9 @@ void DeviceGate::remake(c10::StorageImpl& storage) {
 
 void DeviceGate::before_capture(c10::Device device) {
   if (DeviceGate* gate = up_for(device)) gate->offloader().before_capture();
+  if (DeviceGate* gate = is_debugging() ? of(device) : nullptr) {
+    gate->debugger_.before_capture(gate->backend_.current_stream());
+  }
 }
 
 void DeviceGate::raise() {

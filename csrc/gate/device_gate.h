@@ -2,13 +2,15 @@
 
 #include <c10/core/Stream.h>
 
+#include "debug/debug_allocator.h"
 #include "gate/marks.h"
 #include "guard/guard.h"
 #include "offload/offloader.h"
 
 namespace torch_pool {
 
-/// Ties the tensors of one of PyTorch's devices to a pool's offloader. Safe from any thread.
+/// Ties the tensors of one of PyTorch's devices to a pool's offloader, or to its debugging
+/// allocator. Safe from any thread.
 ///
 /// None is ever destroyed, so tensors may be used and freed while the process exits.
 class DeviceGate final : public Gate {
@@ -22,6 +24,8 @@ class DeviceGate final : public Gate {
 
   /// It takes the place of an earlier one for that device.
   static void attach(c10::Device device, std::shared_ptr<Guard> guard, Backend backend);
+  /// Null if none was attached to it.
+  [[nodiscard]] static DeviceGate* of(c10::Device device);
   [[nodiscard]] static bool any_is_up() { return raised_.load(std::memory_order_relaxed) > 0; }
   /// Null unless the device's gate is up.
   [[nodiscard]] static DeviceGate* up_for(c10::Device device);
@@ -31,6 +35,12 @@ class DeviceGate final : public Gate {
   /// Each that `attach` has made, the latest first.
   [[nodiscard]] static DeviceGate* first() { return first_; }
   [[nodiscard]] DeviceGate* next() const { return next_; }
+
+  /// From now on, new tensors of every device come from its `debugger()`, and none is offloaded.
+  /// Throws `Error` if some are offloaded already.
+  static void start_debugging();
+  [[nodiscard]] static bool is_debugging() { return is_debugging_.load(std::memory_order_relaxed); }
+  [[nodiscard]] static StreamClocks& clocks();
 
   /// The program is about to get the address of a storage. It costs next to nothing while the gate
   /// is down.
@@ -43,6 +53,7 @@ class DeviceGate final : public Gate {
 
   [[nodiscard]] Guard& guard() const { return *guard_; }
   [[nodiscard]] Offloader& offloader() const { return guard_->offloader(); }
+  [[nodiscard]] DebugAllocator& debugger() { return debugger_; }
   [[nodiscard]] const Backend& backend() const { return backend_; }
 
   void raise() override;
@@ -55,16 +66,16 @@ class DeviceGate final : public Gate {
   DeviceGate(c10::Device device, std::shared_ptr<Guard> guard, Backend backend)
       : device_(device), guard_(std::move(guard)), backend_(std::move(backend)) {}
 
-  /// Null if none was attached to it.
-  [[nodiscard]] static DeviceGate* of(c10::Device device);
   static void free_moved(void* pointer);
 
   static inline std::atomic<DeviceGate*> first_{nullptr};
   static inline std::atomic<int> raised_{0};
   static inline std::atomic<int> watching_{0};
+  static inline std::atomic<bool> is_debugging_{false};
   c10::Device device_;
   std::shared_ptr<Guard> guard_;
   Backend backend_;
+  DebugAllocator debugger_{guard_->pool(), guard_->runtime(), clocks()};
   DeviceGate* next_ = nullptr;
 };
 

@@ -4,6 +4,7 @@
 
 #include "base/on_exit.h"
 #include "base/process.h"
+#include "gate/checked_call.h"
 #include "gate/watched_use.h"
 
 // Its header would bring in most of autograd.
@@ -93,8 +94,28 @@ class GateKernel final : public c10::OperatorKernel {
   }
 
  private:
+  /// Takes the call past the debugging allocators.
+  void check(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    if (has_new_operators.load(std::memory_order_relaxed)) intercept_operators();
+    const bool is_foreign = model_.kind == Call::Kind::unknown;
+    CheckedCall call(is_foreign ? Site::Kind::foreign_call : Site::Kind::own_operator, name_);
+    const std::vector<c10::Argument>& arguments = op.schema().arguments();
+    const std::size_t first = stack->size() - arguments.size();
+    for (std::size_t at = 0; at < arguments.size(); ++at) {
+      call.add((*stack)[first + at], is_foreign || is_written(arguments[at]));
+    }
+    call.begin();
+    op.redispatchBoxed(keys & below_, stack);
+    for (std::size_t at = first; is_foreign && at < stack->size(); ++at)
+      call.add((*stack)[at], true);
+    call.end();
+  }
+
   /// Takes the call past the offloaders.
   void pass(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    if (DeviceGate::is_debugging() && is_watched_ && CheckedCall::is_wanted()) {
+      return check(op, keys, stack);
+    }
     if (!DeviceGate::any_is_up() || is_computing || Offloader::is_running() || in_forked_child()) {
       return op.redispatchBoxed(keys & below_, stack);
     }

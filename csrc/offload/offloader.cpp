@@ -51,6 +51,12 @@ void Offloader::if_awake(const Work& work) {
   work();
 }
 
+bool Offloader::remove_gate() {
+  const Lock lock(*this);
+  if (!is_awake_) gate_ = nullptr;
+  return !is_awake_;
+}
+
 void Offloader::begin(Call& call) {
   if (call.operands.empty() && call.anchor == 0) return;
   if_awake([&] {

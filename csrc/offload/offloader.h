@@ -22,6 +22,8 @@ class Offloader final : public Offloading {
 
   /// It must outlive this.
   void set_gate(Gate& gate) { gate_ = &gate; }
+  /// From now on a job that does not fit only spills. False if the gate is up, and so stays.
+  [[nodiscard]] bool remove_gate();
   [[nodiscard]] bool is_awake() const { return is_awake_; }
   /// Whether `end` has a use for recipes.
   [[nodiscard]] bool keeps_recipes() const { return scheduler_.recomputes(); }

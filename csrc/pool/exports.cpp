@@ -46,6 +46,14 @@ std::optional<Share> Exports::share(Address address) {
   return share;
 }
 
+std::vector<Range> Exports::shared_blocks() {
+  std::vector<Range> blocks;
+  arena_.lock()->live().for_each([&](Address start, const Block& block) {
+    if (is_shared(block)) blocks.push_back({start, block.requested});
+  });
+  return blocks;
+}
+
 void Exports::end_unused_shares(Tag tag) {
   std::vector<SentShare> shares;
   ArenaLock lock = arena_.lock();

@@ -42,6 +42,8 @@ class Exports {
   [[nodiscard]] bool any() const { return shares_ > 0; }
   /// Empty unless a live block of this pool contains `address`.
   [[nodiscard]] std::optional<Share> share(Address address);
+  /// The live blocks that have been sent, each with the size that was requested.
+  [[nodiscard]] std::vector<Range> shared_blocks();
   /// For a page of a share that is live.
   [[nodiscard]] Descriptor descriptor_of(const SharedPage& page) {
     return pages_.mapper.export_page_at(page.home.start);

@@ -254,6 +254,7 @@ void Pool::forget_idle_streams(const ArenaLock& lock) {
 PauseReport Pool::pause(Tag tag, Contents contents, const Caller& caller) {
   miss_path_.collect_shared();
   if (exports_.any()) exports_.end_unused_shares(tag);
+  ++pauses_;
   const PauseReport report = pause_.pause(tag, contents, caller);
   pages_.supply.wait_for_holders();
   // The pause has happened, so an error from here on would tell the caller a lie.

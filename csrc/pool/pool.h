@@ -51,6 +51,12 @@ class Pool {
   [[nodiscard]] bool owns(Address address) {
     return arena_.lock()->live_block_around(address) != nullptr;
   }
+  /// Whether a live block of a private pool starts there.
+  [[nodiscard]] bool is_private(Address address) {
+    const ArenaLock lock = arena_.lock();
+    const Block* block = lock->live().find(address);
+    return block != nullptr && !area_of(*block).space.is_eager();
+  }
   /// The backed addresses in a row around a live block. Empty if `address` is not in one.
   [[nodiscard]] std::optional<Range> segment_around(Address address);
   /// Throws `PauseError` if the block around `address` is paused.
@@ -98,6 +104,8 @@ class Pool {
   /// Returns the bytes that it needed. If it does not fit, it is tried again for as long as `wait`
   /// returns true. Throws `PauseError` or `OutOfMemory`.
   Bytes resume(Tag tag, const Caller& caller = {}, const std::function<bool()>& wait = {});
+  /// How many have been asked for.
+  [[nodiscard]] std::uint64_t pauses() const { return pauses_; }
   void release_pause_memory() { pause_.release_memory(); }
 
   // For offloading
@@ -200,6 +208,7 @@ class Pool {
   Exports exports_{arena_, pages_, *driver_};
   Inspector inspector_{arena_, pages_, order_, pause_};
   UnderLock<Settings> settings_;
+  std::atomic<std::uint64_t> pauses_{0};
   MissPath miss_path_{arena_,    pages_, order_,   planner_,   grower_,   reclaimer_, spill_,
                       demotion_, pause_, exports_, inspector_, settings_, hooks_};
 };

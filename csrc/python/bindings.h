@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include "base/runtime.h"
+#include "debug/site.h"
 #include "pool/pool.h"
 
 namespace torch_pool {
@@ -44,11 +45,18 @@ void record_trace(Pool& pool, const std::optional<std::string>& path);
 
 /// From now on, the gate hears of each pointer that Python code takes.
 void watch_pointers();
+/// The same for the debugging allocators, of each wait. It needs a CUDA build of PyTorch.
+void watch_waits();
+/// The line of the program that the calling thread is at. `what` must never be destroyed.
+const Site& locate_site(Site::Kind kind, std::string_view what);
+/// Throws one of torch_pool's errors in a form that passes through PyTorch's own code.
+[[noreturn]] void raise_in_python(const char* name, const std::string& message);
 
 void bind_settings(pybind11::module_& module);
 void bind_errors();
 void bind_guard(pybind11::module_& module);
 void bind_offloading(pybind11::module_& module);
+void bind_debugging(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_traces(pybind11::module_& module);
 void bind_steps(pybind11::module_& module);

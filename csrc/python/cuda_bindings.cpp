@@ -29,6 +29,7 @@ void bind_installing(py::module_& module) {
     Allocator::get().finish_install();
     watch_pointers();
   });
+  module.def("watch_waits", &watch_waits);
   module.def("adopt_storage", [](std::uintptr_t storage) {
     if (storage != 0) LateAllocator::adopt(*to_pointer<c10::StorageImpl*>(Address{storage}));
   });
@@ -92,6 +93,15 @@ Bytes workspace_bytes(int device) {
   return size;
 }
 
+/// The start and end of each block that has been sent to another process.
+std::vector<std::pair<std::uintptr_t, std::uintptr_t>> shared_blocks(int device) {
+  std::vector<std::pair<std::uintptr_t, std::uintptr_t>> blocks;
+  for (const Range block : Allocator::get().devices().pool(device).exports().shared_blocks()) {
+    blocks.emplace_back(raw(block.start), raw(block.end()));
+  }
+  return blocks;
+}
+
 /// Tries each ability for real, because drivers have been known to advertise what then fails.
 py::dict examine(int device) {
   std::string trouble;
@@ -135,6 +145,7 @@ void bind_cuda(py::module_& module) {
   module.def("mark_step", &mark_step, ReleaseGil());
   module.def("live_bytes", &live_bytes);
   module.def("workspace_bytes", &workspace_bytes, ReleaseGil());
+  module.def("shared_blocks", &shared_blocks, ReleaseGil());
   module.def("driver_version", &cuda_driver_version);
   module.def("examine", &examine, "device"_a);
   module.def("replay",

@@ -27,6 +27,12 @@ py::dict to_python(const Shortage& shortage) {
                   "used"_a = shortage.used(), "device_free"_a = shortage.device_free);
 }
 
+void raise_in_python(const char* name, const std::string& message) {
+  const py::gil_scoped_acquire gil;
+  py::set_error(error_class(name), message.c_str());
+  throw py::error_already_set();
+}
+
 void bind_errors() {
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
@@ -71,9 +77,7 @@ Runtime python_runtime() {
   runtime.let_others_run = let_others_run;
   runtime.while_others_sleep = while_others_sleep;
   runtime.refuse_paused = [](const std::string& message) {
-    const py::gil_scoped_acquire gil;
-    py::set_error(error_class("PauseError"), message.c_str());
-    throw py::error_already_set();
+    raise_in_python("PauseError", message);
   };
   runtime.team = distributed_team;
   return runtime;

@@ -43,6 +43,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   torch_pool::bind_errors();
   torch_pool::bind_guard(module);
   torch_pool::bind_offloading(module);
+  torch_pool::bind_debugging(module);
   torch_pool::bind_memory(module);
   torch_pool::bind_traces(module);
   torch_pool::bind_steps(module);

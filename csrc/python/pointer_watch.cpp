@@ -4,12 +4,13 @@
 // functions that hand out a pointer get wrappers. Their Python objects stay the same, so that
 // `torch.compile` and names that were imported earlier see no change.
 
-#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Storage.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "gate/checked_call.h"
 #include "gate/watched_use.h"
 #include "python/bindings.h"
+#include "python/wrapper.h"
 
 namespace py = pybind11;
 
@@ -37,6 +38,11 @@ void expose_tensor(PyObject* object, bool may_be_launching) {
   const c10::TensorImpl& tensor = *THPVariable_Unpack(object).unsafeGetTensorImpl();
   c10::StorageImpl* const storage = tensor.unsafe_storage().unsafeGetStorageImpl();
   if (storage == nullptr || address_in(*storage) == Address{}) return;
+  if (DeviceGate::is_debugging()) {
+    const bool is_launch = may_be_launching && is_launching();
+    return CheckedCall::note_pointer(*storage,
+                                     is_launch ? Site::Kind::launch : Site::Kind::pointer);
+  }
   if (storage->nbytes() < Offloading::kSmallest) return;
   DeviceGate* const gate =
       DeviceGate::any_is_up() ? DeviceGate::up_for(storage->device()) : nullptr;
@@ -52,9 +58,6 @@ void remake_tensor(PyObject* object) {
   if (auto* storage = tensor.unsafe_storage().unsafeGetStorageImpl()) DeviceGate::remake(*storage);
 }
 
-using Original = c10::function_ref<PyObject*()>;
-using Around = PyObject* (*)(PyObject* self, PyObject* arguments, Original call);
-
 PyObject* around_tensor_method(PyObject* self, PyObject* /*none*/, Original call) {
   if (DeviceGate::any_watches() && THPVariable_Check(self) && is_launching()) {
     WatchedUse use;
@@ -66,7 +69,10 @@ PyObject* around_tensor_method(PyObject* self, PyObject* /*none*/, Original call
 }
 
 PyObject* around_storage_method(PyObject* self, PyObject* /*none*/, Original call) {
-  if (auto* storage = THPStorage_Unpack(self).unsafeGetStorageImpl()) DeviceGate::expose(*storage);
+  if (auto* storage = THPStorage_Unpack(self).unsafeGetStorageImpl()) {
+    DeviceGate::is_debugging() ? CheckedCall::note_pointer(*storage, Site::Kind::pointer)
+                               : DeviceGate::expose(*storage);
+  }
   return call();
 }
 
@@ -92,53 +98,6 @@ PyObject* around_allocation(PyObject* /*module*/, PyObject* /*arguments*/, Origi
   passage.end();
   return result.release().ptr();
 }
-
-/// Python keeps functions of several types in one field.
-template <typename To, typename From>
-To as_function(From function) {
-  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
-}
-
-/// Python gives a native function no state of its own, so each wrapper is another `kNumber`.
-template <int kNumber>
-struct Wrapper {
-  static inline PyMethodDef original{};
-  static inline PyMethodDef replacement{};
-  static inline Around around = nullptr;
-
-  static PyObject* call_with_keywords(PyObject* self, PyObject* arguments, PyObject* keywords) {
-    try {
-      return around(self, arguments, [&] {
-        if ((original.ml_flags & METH_KEYWORDS) == 0) return original.ml_meth(self, arguments);
-        return as_function<PyCFunctionWithKeywords>(original.ml_meth)(self, arguments, keywords);
-      });
-    } catch (...) {
-      torch::translate_exception_to_python(std::current_exception());
-      return nullptr;
-    }
-  }
-  static PyObject* call(PyObject* self, PyObject* arguments) {
-    return call_with_keywords(self, arguments, nullptr);
-  }
-
-  /// Some of the functions are missing from some releases.
-  static void install(const py::object& owner, const char* name, Around step) {
-    const py::object function = py::getattr(owner, name, py::none());
-    PyMethodDef** definition = nullptr;
-    if (Py_IS_TYPE(function.ptr(), &PyMethodDescr_Type)) {
-      definition = &reinterpret_cast<PyMethodDescrObject*>(function.ptr())->d_method;
-    } else if (PyCFunction_Check(function.ptr())) {
-      definition = &reinterpret_cast<PyCFunctionObject*>(function.ptr())->m_ml;
-    }
-    if (definition == nullptr || *definition == &replacement) return;
-    TP_CHECK(((*definition)->ml_flags & METH_FASTCALL) == 0, "PyTorch has changed a function");
-    around = step;
-    original = replacement = **definition;
-    const bool has_keywords = (original.ml_flags & METH_KEYWORDS) != 0;
-    replacement.ml_meth = has_keywords ? as_function<PyCFunction>(&call_with_keywords) : &call;
-    *definition = &replacement;
-  }
-};
 
 /// The backward pass of a custom function may give what it has saved to any extension.
 void watch_saved_tensors(const py::object& function) {

@@ -119,6 +119,9 @@ class SimDriver final : public Driver {
   void fill(Stream stream, Range range, std::uint8_t value) override;
   void copy(Stream stream, Address to, Range from) override;
   std::vector<Fingerprint> fingerprints(Stream stream, std::span<const Range> ranges) override;
+  void paint(Stream stream, const RedZones& zones) override;
+  void check_zones(Stream stream, std::span<const RedZones> all) override;
+  std::optional<Damage> take_damage() override;
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -156,6 +159,7 @@ class SimDriver final : public Driver {
   Bytes neighbour_ = 0;
   Bytes unreported_ = 0;
   std::size_t events_ = 0;
+  std::optional<Damage> damage_;
   Saboteur saboteur_;
   Onlooker onlooker_;
 };

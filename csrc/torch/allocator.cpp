@@ -6,6 +6,7 @@
 
 #include "arena/thread_state.h"
 #include "base/process.h"
+#include "gate/checked_call.h"
 #include "torch/callers.h"
 #include "torch/pinned.h"
 
@@ -16,14 +17,18 @@ void delete_pointer(void* pointer) { Allocator::get().raw_delete(pointer); }
 
 enum class Change : std::int8_t { freed = -1, allocated = 1 };
 
+/// Whether PyTorch reports to a tool: its stream sanitizer, or the debugging mode, which turns that
+/// on too. A hit has this one branch for both.
+bool is_traced() { return c10::impl::GPUTrace::get_trace() != nullptr; }
+
+std::atomic<bool> has_sanitizer{true};
+
 void tell_sanitizer(void* pointer, Change change) {
-  const c10::impl::PyInterpreter* tracer = c10::impl::GPUTrace::get_trace();
-  if (tracer == nullptr) [[likely]] {
-    return;
-  }
+  if (!is_traced() || !has_sanitizer) return;
+  const c10::impl::PyInterpreter& tracer = *c10::impl::GPUTrace::get_trace();
   const std::uintptr_t address = raw(from_pointer<Address>(pointer));
-  change == Change::allocated ? (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, address)
-                              : (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, address);
+  change == Change::allocated ? tracer->trace_gpu_memory_allocation(c10::kCUDA, address)
+                              : tracer->trace_gpu_memory_deallocation(c10::kCUDA, address);
 }
 
 void tell_profiler(const Receipt& receipt, Change change, c10::DeviceIndex device) {
@@ -31,6 +36,25 @@ void tell_profiler(const Receipt& receipt, Change change, c10::DeviceIndex devic
       to_pointer(receipt.block.start),
       static_cast<std::int64_t>(receipt.block.size) * static_cast<std::int64_t>(change),
       receipt.live, receipt.held, {c10::kCUDA, device});
+}
+
+[[gnu::noinline]] Receipt allocate_traced(Pool& pool, const Request& request) {
+  const Receipt receipt =
+      DeviceGate::is_debugging()
+          ? CheckedCall::allocate(*DeviceGate::of({c10::kCUDA, device_of(pool)}), request)
+          : pool.allocate(request);
+  tell_sanitizer(to_pointer(receipt.block.start), Change::allocated);
+  return receipt;
+}
+
+[[gnu::noinline]] std::optional<Receipt> free_traced(Pool& pool, Address address,
+                                                     const Origin* origin) {
+  DebugAllocator* const debugger = debugger_of(pool);
+  std::optional<Receipt> receipt =
+      debugger != nullptr ? debugger->free(address, origin) : std::nullopt;
+  if (!receipt) receipt = pool.free(address, origin);
+  if (receipt) tell_sanitizer(to_pointer(address), Change::freed);
+  return receipt;
 }
 
 }  // namespace
@@ -65,6 +89,8 @@ void Allocator::configure(const Configurator::Change& change) {
   if (is_paging != was_paging && (is_paging || !has_pages)) libraries_.tell(is_paging);
 }
 
+void Allocator::stop_telling_sanitizer() { has_sanitizer = false; }
+
 void Allocator::init(int /*device_count*/) { devices_.open(); }
 
 Request Allocator::request_for(Stream stream, size_t size) const {
@@ -72,24 +98,22 @@ Request Allocator::request_for(Stream stream, size_t size) const {
 }
 
 void* Allocator::serve(Device device, Stream stream, size_t size) {
-  void* pointer = nullptr;
   if (uncached_.is_on()) [[unlikely]] {
-    pointer = uncached_.allocate(size);
-  } else {
-    const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::STATE);
-    this_thread.last_device = static_cast<unsigned char>(device);
-    Pool& pool = devices_.pool(device);
-    Request request = request_for(stream, size);
-    request.caller.origin = origin.get();
-    if (request.region != nullptr || pool.routes_into_region()) [[unlikely]] {
-      request.process_wide = is_process_wide(size);
-    }
-    const Receipt receipt = pool.allocate(request);
-    pointer = to_pointer(receipt.block.start);
-    tell_profiler(receipt, Change::allocated, device);
+    void* const pointer = uncached_.allocate(size);
+    tell_sanitizer(pointer, Change::allocated);
+    return pointer;
   }
-  tell_sanitizer(pointer, Change::allocated);
-  return pointer;
+  const std::unique_ptr<Origin> origin = recorder_.origin(Recorder::Detail::STATE);
+  this_thread.last_device = static_cast<unsigned char>(device);
+  Pool& pool = devices_.pool(device);
+  Request request = request_for(stream, size);
+  request.caller.origin = origin.get();
+  if (request.region != nullptr || pool.routes_into_region()) [[unlikely]] {
+    request.process_wide = is_process_wide(size);
+  }
+  const Receipt receipt = is_traced() ? allocate_traced(pool, request) : pool.allocate(request);
+  tell_profiler(receipt, Change::allocated, device);
+  return to_pointer(receipt.block.start);
 }
 
 inline void* Allocator::allocate_on(Device device, Stream stream, size_t size) {
@@ -133,8 +157,10 @@ bool Allocator::try_delete(void* pointer) {
   std::size_t device = pools.size() > 1 ? this_thread.last_device : 0;
   for (std::size_t tried = 0; tried < pools.size(); ++tried, ++device) {
     if (device >= pools.size()) device = 0;
-    if (const auto receipt = pools[device]->free(from_pointer<Address>(pointer), origin.get())) {
-      tell_sanitizer(pointer, Change::freed);
+    Pool& pool = *pools[device];
+    const auto address = from_pointer<Address>(pointer);
+    if (const auto receipt = is_traced() ? free_traced(pool, address, origin.get())
+                                         : pool.free(address, origin.get())) {
       tell_profiler(*receipt, Change::freed, static_cast<Device>(device));
       return true;
     }
@@ -153,15 +179,21 @@ void Allocator::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream 
   // Someone else's pointer may still be a view of the pool's memory, as from `DevicePtr`.
   const Use use = devices_.use_of(stream);
   for (const auto& pool : devices_.pools()) {
-    pool->record_stream_within(from_pointer<Address>(pointer.get()), *use.driver, use.stream);
+    const auto address = from_pointer<Address>(pointer.get());
+    if (DebugAllocator* debugger = debugger_of(*pool)) {
+      debugger->record_stream(address, *use.driver, use.stream);
+    }
+    pool->record_stream_within(address, *use.driver, use.stream);
   }
 }
 
 bool Allocator::try_record_stream(const c10::DataPtr& pointer, c10::cuda::CUDAStream stream) {
   const Use use = devices_.use_of(stream);
   const auto record_in = [&](Pool* pool) {
-    return pool->record_stream(from_pointer<Address>(pointer.get_context()), *use.driver,
-                               use.stream);
+    const auto address = from_pointer<Address>(pointer.get_context());
+    DebugAllocator* const debugger = debugger_of(*pool);
+    return (debugger != nullptr && debugger->record_stream(address, *use.driver, use.stream)) ||
+           pool->record_stream(address, *use.driver, use.stream);
   };
   // Some callers relabel a pointer with another device.
   return record_in(&devices_.pool(pointer.device().index())) ||
@@ -174,6 +206,7 @@ void Allocator::emptyCache(c10::MempoolId_t id) {
   for (const auto& pool : devices_.pools()) {
     const Stream stream = devices_.stream_if_started(device_of(*pool));
     devices_.guard(device_of(*pool))->in_flight().collect_all();
+    if (DebugAllocator* debugger = debugger_of(*pool)) debugger->empty_quarantine();
     const auto trim = [&] { pool->trim({stream, origin.get()}, id); };
     // One pool is emptied by its `MemPool`'s destructor, where an exception would abort.
     id == kMainPool ? trim() : static_cast<void>(pool->driver().attempt(trim));

@@ -31,11 +31,15 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   void note_stock();
   /// Call last, once PyTorch calls this allocator, or one that wraps it.
   void finish_install();
+  /// Each report of an allocation to PyTorch's stream sanitizer is a call into Python.
+  static void stop_telling_sanitizer();
 
   // The steps of the calls below, for `LateAllocator`, which shares the work with another
   // allocator.
 
-  [[nodiscard]] bool is_caching() const { return !uncached_.is_on(); }
+  [[nodiscard]] bool is_caching() const {
+    return !uncached_.is_on() && !DeviceGate::is_debugging();
+  }
   /// What the calling thread asks of a pool for a new tensor.
   [[nodiscard]] Request request_for(Stream stream, size_t size) const;
   /// Throws the pool's `OutOfMemory`, which `raise` turns into PyTorch's error.

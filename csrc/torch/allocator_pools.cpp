@@ -90,7 +90,10 @@ caching::CheckpointDelta Allocator::setCheckpointPoolState(
   const Restored restored = devices_.pool(device).private_pools().restore(
       saved->checkpoint, {devices_.current_stream(device), origin.get()});
   caching::CheckpointDelta delta;
-  for (const Address address : restored.freed) delta.ptrs_freed.push_back(to_pointer(address));
+  for (const Address address : restored.freed) {
+    delta.ptrs_freed.push_back(to_pointer(address));
+    if (DebugAllocator* debugger = debugger_of(devices_.pool(device))) debugger->forget(address);
+  }
   for (const Address address : restored.allocated) {
     delta.dataptrs_allocd.push_back(own(to_pointer(address), device));
   }

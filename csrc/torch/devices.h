@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "guard/guard.h"
+#include "gate/device_gate.h"
 
 namespace torch_pool {
 
@@ -97,6 +97,12 @@ inline std::optional<Quantity> budget_of(double fraction) {
 
 inline c10::DeviceIndex device_of(const Pool& pool) {
   return static_cast<c10::DeviceIndex>(pool.driver().traits().ordinal);
+}
+
+/// Null unless the debugging mode is on.
+inline DebugAllocator* debugger_of(const Pool& pool) {
+  if (!DeviceGate::is_debugging()) return nullptr;
+  return &DeviceGate::of({c10::kCUDA, device_of(pool)})->debugger();
 }
 
 /// Undoes `Devices::stream_named`.

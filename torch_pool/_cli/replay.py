@@ -21,7 +21,7 @@ from torch_pool._control.stats import (
     memory_rows,
 )
 from torch_pool._core.gpus import missing_cuda
-from torch_pool._core.settings import parse_assignments, to_native
+from torch_pool._core.settings import FOR_THE_PROCESS, parse_assignments, to_native
 from torch_pool._core.sizes import GIB, MIB, Size, format_size, parse_limit
 from torch_pool._loader.extension import native
 from torch_pool._loader.progress import progress
@@ -37,7 +37,7 @@ _PAGE = 2 * MIB
 # A replay looks at the host's memory after so many reports of progress, and leaves it so much.
 _CALLS_PER_LOOK = 8
 _SPARE = 128 * MIB
-_NOT_FOR_A_REPLAY = {"reserve", "on_oom", "oom_timeout", "pinned", "trace", "growth_warning"}
+_NOT_FOR_A_REPLAY = {"reserve", "on_oom", "oom_timeout", "trace", *FOR_THE_PROCESS}
 _NOT_FOR_A_REPLAY |= {"offload", "recompute", "cooperate", "priority"}
 
 # Microseconds for each page, measured on an H100: see docs/benchmarks.md.

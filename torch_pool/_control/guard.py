@@ -14,7 +14,7 @@ from torch_pool._control.pressure import Listener, Listeners, Pressure
 from torch_pool._core import nccl
 from torch_pool._core.devices import Device, DeviceLike, resolve
 from torch_pool._core.enabled import is_enabled
-from torch_pool._core.settings import parse_settings
+from torch_pool._core.settings import FOR_THE_PROCESS, parse_settings
 from torch_pool._core.sizes import MIB, parse_duration, parse_limit
 from torch_pool._loader.extension import native
 
@@ -74,10 +74,8 @@ class MemoryGuard:
 
     def _configure(self, settings: dict[str, object]) -> None:
         parsed = parse_settings(settings)
-        if "pinned" in parsed:
-            raise ValueError("pinned memory serves every device; pass that setting to enable()")
-        if "growth_warning" in parsed:
-            raise ValueError("growth_warning covers every device; pass that setting to enable()")
+        for name in filter(parsed.__contains__, FOR_THE_PROCESS):
+            raise ValueError(f"{name} covers every device; pass that setting to enable()")
         self._device.warn_unless_enabled("tensors are not covered by these settings", stacklevel=3)
         if is_enabled() and not self._device.is_simulated:
             parsed = nccl.registration.make_safe(parsed)

@@ -131,7 +131,10 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "pinned": _parse_switch,
     "trace": _parse_trace_file,
     "growth_warning": _parse_switch,
+    "debug": _parse_switch,
 }
+# These have no value for one device alone.
+FOR_THE_PROCESS = ("pinned", "growth_warning", "debug")
 
 
 def _known_name(typed: str) -> str:
@@ -193,7 +196,7 @@ def parse_variable(value: str) -> dict[str, object] | None:
 
 def to_native(settings: Mapping[str, object]) -> dict[str, object]:
     """Parsed settings as the native module takes them, less those that are set apart."""
-    apart = ("pinned", "trace", "growth_warning")
+    apart = ("trace", *FOR_THE_PROCESS)
     result = {name: value for name, value in settings.items() if name not in apart}
     for name, value in settings.items():
         if isinstance(value, Size) and name in _ON_THE_HOST:

@@ -25,6 +25,10 @@ class PauseError(Error):
     """A pause or resume cannot be done now, or the memory is paused."""
 
 
+class MemoryBugError(Error):
+    """With `debug=on`: a kernel has written outside a tensor, or two streams race for memory."""
+
+
 class ClosedError(Error):
     """An object was used after it was closed."""
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from torch_pool._core.devices import index_of
 from torch_pool._core.enabled import is_enabled
-from torch_pool._explaining.explanation import UNATTRIBUTED, WORKSPACES, Explanation
+from torch_pool._explaining.explanation import SHARED, UNATTRIBUTED, WORKSPACES, Explanation
 from torch_pool._loader.extension import native
 
 if TYPE_CHECKING:
@@ -40,7 +40,11 @@ def explain_frames(device: int | str | torch.device | None, frames: list[FrameTy
 
     where, owners = device_for(device), []
     if where.type == "cpu" or torch.cuda.is_initialized():
-        owners = tally_on(where, frames).owners()
+        tally = tally_on(where, frames)
+        owners = tally.owners()
+        is_pooled = where.type == "cuda" and is_enabled()
+        if is_pooled and (sizes := tally.unclaimed(native().shared_blocks(where.index))):
+            owners.append(replace(SHARED, bytes=sum(sizes), tensors=len(sizes)))
     if where.type == "cuda" and (counters := torch.cuda.memory_stats(where.index)):
         # `cudaMallocAsync` does not count the bytes as they were requested.
         live = counters["requested_bytes.all.current"] or counters["allocated_bytes.all.current"]

@@ -18,6 +18,7 @@ Kind: TypeAlias = Literal[
     "activations",
     "temporary",
     "workspace",
+    "shared",
     "cycle",
     "notebook",
     "traceback",
@@ -31,6 +32,8 @@ _HINTS: dict[Kind, str] = {
     "variable": "Delete what you no longer need, or keep it on the CPU.",
     "graph": "Keep results with .detach() or .item(), and evaluate under torch.no_grad(). If a"
     " backward pass needs this graph, use a smaller batch or gradient checkpointing.",
+    "shared": "They come free when each process that received them has dropped them, and this one"
+    " needs memory or calls torch.cuda.ipc_collect().",
     "cycle": "Set each .grad to None after use, or call torch.autograd.grad() instead.",
     "notebook": "To forget them, run `%reset -f out` and `get_ipython().user_ns_hidden.clear()`.",
     "traceback": "Python keeps the last error for the debugger. Raise another, as with `1/0`.",
@@ -62,6 +65,7 @@ WORKSPACES = Owner(
     tensors=0,
     detail="one for each stream and thread that has multiplied matrices",
 )
+SHARED = Owner(kind="shared", name="tensors kept for other processes", bytes=0, tensors=0)
 UNATTRIBUTED = Owner(
     kind="unattributed",
     name="not attributed: library workspaces, and tensors that only C++ code holds",

@@ -1,5 +1,6 @@
 """Counting each storage once, for the first owner that claims it."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -45,6 +46,15 @@ class Tally:
     def has_all(self, tensors: Iterable[Any]) -> bool:
         parts = (part for tensor in tensors for part in self._storages(tensor))
         return all(address in self._claimed for address, _ in parts)
+
+    def unclaimed(self, blocks: Iterable[tuple[int, int]]) -> list[int]:
+        """The sizes of those blocks, each from a start to an end, that hold no claimed storage."""
+        claimed = sorted(self._claimed)
+        return [
+            end - start
+            for start, end in blocks
+            if bisect_left(claimed, start) == bisect_left(claimed, end)
+        ]
 
     def owners(self) -> list[Owner]:
         return list(self._owners.values())

@@ -15,7 +15,7 @@ FLAGS += ["-DAT_PER_OPERATOR_HEADERS"]  # Or some headers of PyTorch declare eve
 # Small layers share a unit too. `pool` stays alone, because a hit inlines all that it can see.
 _UNITS = dict.fromkeys(("base", "heap", "ledger", "order", "pages", "pinned", "sim"), "lower")
 _UNITS |= dict.fromkeys(("cooperation", "guard", "share", "trace"), "upper")
-_UNITS |= {"uses": "offload"}
+_UNITS |= dict.fromkeys(("uses", "debug"), "offload")
 
 
 class ToolchainError(Exception):

@@ -14,6 +14,7 @@ from torch_pool._core.enabled import is_enabled, mark_enabled
 from torch_pool._core.gpus import missing_cuda
 from torch_pool._core.legacy_ipc import watch_for_legacy_ipc
 from torch_pool._core.settings import parse_settings, settings_from_environment, to_native
+from torch_pool._debugging.start import set_debugging
 from torch_pool._explaining.roots import notebook_shell
 from torch_pool._explaining.uncaught import explain_uncaught_errors
 from torch_pool._loader.extension import native
@@ -22,6 +23,7 @@ from torch_pool._pytorch.install import install
 from torch_pool._tracing.recording import record_every_gpu
 
 _DEFAULTS = {"fences": True, "growth_warning": True}
+_ONLY_SPILLS = "With debug=on, nothing is recomputed, and offload only spills, which is slower."
 
 _lock = threading.RLock()
 
@@ -51,6 +53,10 @@ def enable(**settings: object) -> None:
         if not is_enabled():
             given = _DEFAULTS | (settings_from_environment() or {}) | given
             _start()
+        if "debug" in given:
+            set_debugging(bool(given["debug"]))
+        if native().is_debugging() and (given.get("offload") or given.get("recompute")):
+            warnings.warn(_ONLY_SPILLS, stacklevel=2)
         native().configure(to_native(nccl.registration.make_safe(given)))
         if "pinned" in given:
             native().use_pinned_pool(bool(given["pinned"]))

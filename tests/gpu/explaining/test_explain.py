@@ -30,6 +30,10 @@ def test_it_names_the_workspaces_of_a_stream_for_each_request():
     assert (owner.kind, owner.bytes) == ("workspace", torch.cuda.memory_allocated() - live)
 
 
+def test_it_names_the_tensors_that_another_process_keeps():
+    assert program("share.py", "explained", timeout=120).stdout == "shared 64 1\nvariable 8 1\n"
+
+
 def test_it_accounts_for_every_byte_and_allocates_none():
     before = torch_pool.explain()
     with torch.autograd.graph.save_on_cpu():

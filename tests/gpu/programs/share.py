@@ -57,6 +57,26 @@ def siblings():
     print([process.exitcode for process in processes])
 
 
+def hold(pipe):
+    _tensors = pipe.recv()
+    pipe.send("received")
+    pipe.recv()
+
+
+def explained():
+    """Of two tensors that were sent, the sender still has one."""
+    here, there = context.Pipe()
+    receiver = start(hold, there)
+    torch_pool.enable()
+    kept = torch.ones(8 * MIB, dtype=torch.uint8, device="cuda")
+    here.send([kept, torch.ones(64 * MIB, dtype=torch.uint8, device="cuda")])
+    here.recv()
+    for owner in torch_pool.explain().owners:
+        print(owner.kind, owner.bytes // MIB, owner.tensors)
+    here.send("done")
+    receiver.join()
+
+
 def copy_each_turn(pipe):
     total = torch.zeros((), device="cuda")
     while tensors := pipe.recv():

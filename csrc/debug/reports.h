@@ -1,0 +1,15 @@
+#pragma once
+
+#include "debug/races.h"
+#include "driver/red_zone_calls.h"
+
+namespace torch_pool {
+
+/// What each of `RedZones::notes` is. Each points to a `Site`, and only the first is never null.
+enum ZoneNote : std::uint8_t { kAllocatedAt, kWrittenAt, kTakenAt };
+
+/// The messages of the errors.
+[[nodiscard]] std::string describe(const Damage& damage);
+[[nodiscard]] std::string describe(const Race& race);
+
+}  // namespace torch_pool

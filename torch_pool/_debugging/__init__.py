@@ -1,0 +1,1 @@
+"""The debugging mode, which catches memory bugs at their line."""
