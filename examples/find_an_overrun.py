@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def add_one_kernel(source: tl.tensor, target: tl.tensor, count: tl.tensor) -> None:
     at = tl.program_id(0) * 256 + tl.arange(0, 256)
     mask = at <= count  # It should be `<`.

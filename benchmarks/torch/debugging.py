@@ -42,6 +42,16 @@ def costs(results: Results) -> Table:
     return Table(title, rows, 2, ["mean", "worst"])
 
 
+def summed_up(table: Table) -> Table:
+    rows = {
+        f"{name.capitalize()} of {len(table.rows)} programs{table.coverage(table.columns[0])}": {
+            column: [table.median(name, column)] for column in table.columns
+        }
+        for name in table.summaries
+    }
+    return Table(table.title, rows, 2)
+
+
 def step_seconds(tool: str) -> dict[str, float]:
     command = [sys.executable, "-m", "benchmarks.torch.debugging", tool]
     environment = environment_for(CACHING)
@@ -69,7 +79,8 @@ def beside_the_sanitizer(rounds: int) -> Table:
 def run(bench: Bench) -> Tables:
     if programs := bench.chosen(PROGRAMS):
         results, _ = Comparison(bench, programs, (CACHING, POOL, DEBUG)).run(lambda program: None)
-        yield "debugging", costs(results)
+        yield "debugging", (table := costs(results))
+        yield "debug_costs", summed_up(table)
     if shutil.which(SANITIZER):
         yield "sanitizer", beside_the_sanitizer(bench.rounds)
 

@@ -1,19 +1,26 @@
-"""How long `explain()` takes, and how much `explain_peak()` slows a step. It needs no GPU."""
+"""How long `explain()` takes, and how much `explain_peak()` slows a step on a GPU."""
 
+import functools
 import os
 import platform
+import statistics
 import time
-import timeit
 from collections.abc import Callable
 from types import SimpleNamespace
 
 import torch
 
 import torch_pool
+from benchmarks.harness.allocators import POOL
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.tables import Runs, Table, Tables
+from benchmarks.programs import oversized
+from benchmarks.torch.offloading import built, timed
+from torch_pool._core.gpus import missing_cuda
 
 _TENSORS = 100_000
+# How many times smaller the model is, and the sequences in a batch.
+_WATCHED = {"Bound by its kernels": (1, 8), "Bound by the host": (4, 2)}
 
 
 def _with_graphs() -> object:
@@ -39,20 +46,22 @@ def _seconds(make: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _slowing(rows: int) -> float:
-    """The best of several steps inside `explain_peak()`, over the best of as many outside."""
-    layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
-    model = torch.nn.TransformerEncoder(layer, 8)
-    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.ones(1, rows, 128)
+def _slowing(shrink: int, batch: int) -> float:
+    """The median step inside `explain_peak()`, over that outside, taken by turns."""
+    job, ratios = built(functools.partial(oversized.gpt2_medium, shrink, batch)), []
+    for _ in range(5):
+        plain = timed(job.step, 1)
+        with torch_pool.explain_peak():
+            ratios.append(timed(job.step, 0) / plain)
+    return statistics.median(ratios)
 
-    def step() -> None:
-        model(batch).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
 
-    plain = min(timeit.repeat(step, number=1, repeat=8))
-    with torch_pool.explain_peak("cpu"):
-        return min(timeit.repeat(step, number=1, repeat=8)) / plain
+def watching(bench: Bench) -> Table:
+    rows = {
+        name: {"Step time over unwatched": bench.team.only(POOL).interleave(_slowing, *sizes)[POOL]}
+        for name, sizes in _WATCHED.items()
+    }
+    return Table("GPT-2 medium under `explain_peak()`", rows, 2)
 
 
 def run(bench: Bench) -> Tables:
@@ -62,8 +71,5 @@ def run(bench: Bench) -> Tables:
     }
     machine = f"{os.cpu_count()} {platform.machine()} cores, in {bench.rounds} rounds"
     yield "explaining", Table(f"Explaining {_TENSORS:,} tensors", rows, 2, machine=machine)
-    rows = {
-        name: {"Step time over unwatched": [_slowing(size) for _ in range(bench.rounds)]}
-        for name, size in (("Bound by its kernels", 512), ("Bound by the host", 1))
-    }
-    yield "watching", Table("A transformer's step under `explain_peak()`", rows, 2, machine=machine)
+    if not missing_cuda():
+        yield "watching", watching(bench)

@@ -12,7 +12,7 @@ std::string stream_text(Stream stream) {
                             : "stream " + format_address(Address{raw(stream)});
 }
 
-std::string role_of(const Site& writer) {
+const char* role_of(const Site& writer) {
   if (writer.kind == Site::Kind::pointer) return "Its address was taken at ";
   return writer.kind == Site::Kind::own_operator ? "It was last written at "
                                                  : "The kernel was launched at ";
@@ -30,7 +30,7 @@ std::string describe(const Damage& damage) {
                      (offset < 0 ? "before the start" : "past the end") + " of a tensor of " +
                      bytes_text(tensor.size) + ", at byte offset " + std::to_string(offset) +
                      ".\n  The tensor was allocated at " + site(kAllocatedAt)->text;
-  if (const Site* writer = site(kWrittenAt)) text += "\n  " + role_of(*writer) + writer->text;
+  if (const Site* writer = site(kWrittenAt)) text += "\n  " + (role_of(*writer) + writer->text);
   if (const Site* taker = site(kTakenAt); taker != nullptr && taker != site(kWrittenAt)) {
     text += "\n  Its address may have been kept since " + taker->text;
   }

@@ -359,7 +359,7 @@ def profiling_and_explaining():
         ones().sum().item()
     with torch_pool.explain_peak() as peak:
         ones(64 * LARGE).exp().sum().item()
-    assert "aten::exp" in str(peak)
+    assert f"in profiling_and_explaining, float [{64 * LARGE}]" in str(peak)
 
 
 def correct():

@@ -4,13 +4,11 @@
 namespace torch_pool::testing {
 namespace {
 
-using Kind = Site::Kind;
-
 /// A program in the debugging mode, whose streams lag.
 struct Debugged : Rig {
   Debugged() : Rig(256 * kMiB) {}
 
-  const Site& at(const std::string& text, Kind kind = Kind::own_operator) {
+  const Site& at(const std::string& text, Site::Kind kind = Site::Kind::own_operator) {
     return sites.emplace_back(kind, text);
   }
   Address empty(Bytes size, Stream stream = kMain) {
@@ -61,7 +59,7 @@ TEST(one_byte_outside_a_tensor_is_reported_once_with_its_lines) {
       Debugged job;
       const Address tensor = job.written(static_cast<Bytes>(size));
       EXPECT(job.report().empty());
-      job.write(job.at("kernel.py:9", Kind::launch), tensor, kMain, offset);
+      job.write(job.at("kernel.py:9", Site::Kind::launch), tensor, kMain, offset);
       job.write(job.at("innocent.py:10"), tensor);
       const std::string text = job.report();
       EXPECT(
@@ -73,20 +71,23 @@ TEST(one_byte_outside_a_tensor_is_reported_once_with_its_lines) {
   }
 }
 
-TEST(an_overrun_is_found_though_its_tensor_is_freed_and_the_memory_reused) {
+TEST(an_overrun_is_found_before_the_next_writer_and_before_its_memory_is_reused) {
   Debugged job;
   const Address tensor = job.empty(100);
   job.write(job.at("operator.py:4"), tensor, kMain, 100);
+  job.write(job.at("innocent.py:5"), tensor, kMain, 0);
+  EXPECT(says(job.report(), {"last written at operator.py:4"}));
+  job.write(job.at("operator.py:6"), tensor, kMain, 100);
   EXPECT(job.debugger.free(tensor));
   EXPECT(job.written(100) == tensor);
-  EXPECT(says(job.report(), {"last written at operator.py:4"}));
+  EXPECT(says(job.report(), {"last written at operator.py:6"}));
 }
 
 TEST(the_next_operator_checks_what_a_kernel_was_given) {
   Debugged job;
   const Address tensor = job.empty(100);
   const Address other = job.empty(100);
-  job.write(job.at("kernel.py:9", Kind::launch), tensor, kMain, 100);
+  job.write(job.at("kernel.py:9", Site::Kind::launch), tensor, kMain, 100);
   job.write(job.at("other.py:10"), other);
   job.device->synchronize();
   EXPECT(says(job.debugger.take_report().value_or(""), {"kernel.py:9"}));
@@ -105,7 +106,7 @@ TEST(new_and_freed_memory_is_poison) {
   EXPECT(job.debugger.free(job.written(kKiB)));
   const Address tensor = job.empty(kKiB);
   EXPECT_EQ(byte_on(*job.device, tensor + 1023), kPoison);
-  job.write(job.at("pointer.py:5", Kind::pointer), tensor);
+  job.write(job.at("pointer.py:5", Site::Kind::pointer), tensor);
   EXPECT(job.debugger.free(tensor));
   std::ignore = job.written(kKiB);
   EXPECT_EQ(byte_on(*job.device, tensor), kPoison);
@@ -115,7 +116,7 @@ TEST(the_quarantine_is_bounded_and_makes_way) {
   Debugged job;
   const auto expose_and_free = [&](Bytes size) {
     const Address tensor = job.empty(size);
-    job.write(job.at("pointer.py:5", Kind::pointer), tensor);
+    job.write(job.at("pointer.py:5", Site::Kind::pointer), tensor);
     EXPECT(job.debugger.free(tensor));
   };
   for (int round = 0; round < 40; ++round) expose_and_free(kMiB);
@@ -177,7 +178,7 @@ TEST(a_wait_that_comes_before_the_last_use_prevents_nothing) {
 TEST(a_recorded_stream_is_no_race_and_still_reads_the_right_bytes) {
   Debugged job;
   const Address tensor = job.lent();
-  job.write(job.at("pointer.py:5", Kind::pointer), tensor);
+  job.write(job.at("pointer.py:5", Site::Kind::pointer), tensor);
   EXPECT(job.debugger.record_stream(tensor, *job.device, kThird));
   EXPECT(job.debugger.record_stream(tensor, *job.device, kSide));
   job.wait(kMain, kSide);
@@ -220,7 +221,7 @@ TEST(a_stream_that_may_be_destroyed_is_not_touched_later) {
   const Stream external = job.device->create_external_stream();
   const Address own = job.empty(kKiB, external);
   const Address guarded = job.empty(kKiB);
-  job.write(job.at("kernel.py:9", Kind::launch), guarded, external);
+  job.write(job.at("kernel.py:9", Site::Kind::launch), guarded, external);
   job.device->synchronize();
   job.device->destroy_stream(external);
   EXPECT(!job.debugger.free(own));
