@@ -54,23 +54,12 @@ void CheckedCall::raise_any() {
 }
 
 void CheckedCall::add(const c10::IValue& value, bool is_written) {
-  if (value.isTensor()) return add(value.toTensor(), is_written);
-  if (!value.isList()) return;
-  for (const c10::IValue& each : value.toListRef()) {
-    if (each.isTensor()) add(each.toTensor(), is_written);
-  }
-}
-
-// NOLINTNEXTLINE(misc-no-recursion): the parts of a sparse tensor are dense.
-void CheckedCall::add(const at::Tensor& tensor, bool is_written) {
-  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  c10::StorageImpl* const storage = impl.unsafe_storage().unsafeGetStorageImpl();
-  if (storage == nullptr) {
-    for (const at::Tensor& part : parts_of(impl)) add(part, is_written);
-  } else if (DeviceGate* const gate = DeviceGate::of(storage->device())) {
+  for_each_storage(value, [&](c10::StorageImpl& storage) {
+    DeviceGate* const gate = DeviceGate::of(storage.device());
+    if (gate == nullptr) return;
     if (legs_.empty() || legs_.back().first != gate) legs_.emplace_back().first = gate;
-    legs_.back().second.push_back({address_in(*storage), is_written});
-  }
+    legs_.back().second.push_back({address_in(storage), is_written});
+  });
 }
 
 const Site& CheckedCall::site() {

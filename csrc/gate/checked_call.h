@@ -34,7 +34,6 @@ class CheckedCall {
 
   /// Arguments come before `begin`, and results after it.
   void add(const c10::IValue& value, bool is_written);
-  void add(const at::Tensor& tensor, bool is_written);
   /// These two may throw, as `raise_any` does.
   void begin();
   void end();

@@ -38,6 +38,17 @@ std::vector<at::Tensor> parts_of(const c10::TensorImpl& tensor) {
   return {};
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): a list holds tensors, and the parts of a sparse one are dense.
+void for_each_storage(const c10::IValue& value, c10::function_ref<void(c10::StorageImpl&)> visit) {
+  if (value.isList()) {
+    for (const c10::IValue& each : value.toListRef()) for_each_storage(each, visit);
+  }
+  if (!value.isTensor()) return;
+  const c10::TensorImpl& tensor = *value.unsafeToTensorImpl();
+  if (auto* const storage = tensor.unsafe_storage().unsafeGetStorageImpl()) return visit(*storage);
+  for (const at::Tensor& part : parts_of(tensor)) for_each_storage(part, visit);
+}
+
 bool is_dense(const at::Tensor& tensor) {
   return is_plain(*tensor.unsafeGetTensorImpl()) && tensor.has_storage() &&
          !tensor._is_zerotensor();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/ivalue.h>
+#include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
 #include "gate/device_gate.h"
@@ -14,6 +15,9 @@ namespace torch_pool {
 
 /// The dense tensors that a sparse one is made of.
 [[nodiscard]] std::vector<at::Tensor> parts_of(const c10::TensorImpl& tensor);
+
+/// Visits the storage of a tensor, of each part of a sparse one, or of each tensor of a list.
+void for_each_storage(const c10::IValue& value, c10::function_ref<void(c10::StorageImpl&)> visit);
 
 /// Whether its storage, sizes and strides say all about it.
 [[nodiscard]] bool is_dense(const at::Tensor& tensor);

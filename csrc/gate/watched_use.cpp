@@ -22,22 +22,12 @@ void refuse(const Guard& guard, const std::string& subject) {
 }  // namespace
 
 void WatchedUse::add(const c10::IValue& argument) {
-  if (argument.isTensor()) return add(argument.toTensor());
-  if (!argument.isList()) return;
-  for (const c10::IValue& each : argument.toListRef()) {
-    if (each.isTensor()) add(each.toTensor());
-  }
-}
-
-// NOLINTNEXTLINE(misc-no-recursion): the parts of a sparse tensor are dense.
-void WatchedUse::add(const at::Tensor& tensor) {
-  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  c10::StorageImpl* const storage = impl.unsafe_storage().unsafeGetStorageImpl();
-  if (storage == nullptr) {
-    for (const at::Tensor& part : parts_of(impl)) add(part);
-  } else if (DeviceGate* const gate = DeviceGate::watching(storage->device())) {
-    if (address_in(*storage) != Address{}) blocks_.emplace_back(gate, address_in(*storage));
-  }
+  for_each_storage(argument, [&](c10::StorageImpl& storage) {
+    DeviceGate* const gate = DeviceGate::watching(storage.device());
+    if (gate != nullptr && address_in(storage) != Address{}) {
+      blocks_.emplace_back(gate, address_in(storage));
+    }
+  });
 }
 
 void WatchedUse::begin(bool enters) {

@@ -8,7 +8,6 @@ namespace torch_pool {
 class WatchedUse {
  public:
   void add(const c10::IValue& argument);
-  void add(const at::Tensor& tensor);
 
   /// Waits for the job's turn if its memory has left, and throws if a tensor has none behind it.
   /// With `enters`, the thread is then inside the turnstile for as long as this lives.

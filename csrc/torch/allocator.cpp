@@ -21,6 +21,7 @@ enum class Change : std::int8_t { freed = -1, allocated = 1 };
 /// on too. A hit has this one branch for both.
 bool is_traced() { return c10::impl::GPUTrace::get_trace() != nullptr; }
 
+/// False if only the debugging mode has turned those reports on.
 std::atomic<bool> has_sanitizer{true};
 
 void tell_sanitizer(void* pointer, Change change) {
