@@ -28,19 +28,19 @@ def _watch_extensions() -> None:
 
     def exec_module(loader: ExtensionFileLoader, module: ModuleType) -> None:
         execute(loader, module)
-        _wrap_extension(module)
+        _wrap_extension(loader, module)
 
     ExtensionFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
     for module in list(sys.modules.values()):
-        if isinstance(namespace_of(module).get("__loader__"), ExtensionFileLoader):
-            _wrap_extension(module)
+        if isinstance(loader := namespace_of(module).get("__loader__"), ExtensionFileLoader):
+            _wrap_extension(loader, module)
 
 
-def _wrap_extension(module: ModuleType) -> None:
-    if module.__name__.partition(".")[0] in ("torch", "torch_pool"):
+def _wrap_extension(loader: ExtensionFileLoader, module: ModuleType) -> None:
+    if loader.name.partition(".")[0] in ("torch", "torch_pool"):
         return
     # A library finds the symbols of those that it needs, and only these can be given a tensor.
-    if hasattr(ctypes.CDLL(module.__file__), "THPVariableClass"):
+    if hasattr(ctypes.CDLL(loader.path), "THPVariableClass"):
         _wrap_members(module, module.__name__)
 
 
