@@ -35,7 +35,7 @@ def test_views_need_a_gpu(device):
 
 def test_every_error_has_the_one_base():
     names = [name for name in torch_pool.__all__ if name.endswith(("Error", "Exceeded"))]
-    assert len(names) == 10
+    assert len(names) == 11
     assert all(issubclass(getattr(torch_pool, name), torch_pool.Error) for name in names)
 
 
