@@ -34,9 +34,9 @@ def debugged(cpu_allocator):
 
 
 @pytest.mark.usefixtures("slow")
-def test_each_planted_overrun_is_caught_at_its_line(debugged, unseen_writes):
+def test_each_planted_overrun_is_caught_at_its_line(debugged, request):
     code = "for plant in OVERRUNS: check_ten_times(lambda: plant('cpu'), wait)"
-    debugged(code, unseen_writes)
+    debugged(code, request.getfixturevalue("unseen_writes"))  # It compiles only if this runs.
 
 
 def test_training_gets_the_same_results_and_a_bug_after_it_is_caught(debugged):
