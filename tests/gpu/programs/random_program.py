@@ -9,6 +9,7 @@ set, it enables torch_pool at a random step.
 """
 
 import contextlib
+import faulthandler
 import json
 import os
 import random
@@ -23,6 +24,8 @@ from surroundings import Loader, Logger, read_with_forked_workers
 MIB = 1 << 20
 STEPS, MOST_CHECKS, MOST_LIVE = 1200, 8192, 40
 CAP, MARGIN = 12 << 30, 64 * MIB
+# A run takes seconds. After so many, it counts as hung, and ends with the stacks of its threads.
+PATIENCE = 90
 INTEGERS = {"dtype": torch.int32, "device": "cuda"}
 
 
@@ -49,8 +52,9 @@ class Program:
         torch.cuda._sleep(1)
         for words in (2, 1000, 16 * MIB):
             self.check("first", torch.full((words,), 1, **INTEGERS).add_(1), 2)
-        self.loader, self.logger = Loader(), Logger()
+        self.loader = Loader()
         torch.cuda.synchronize()
+        self.logger = Logger()
 
     def check(self, origin, tensor, value):
         """Queued on the current stream, so that the host runs ahead."""
@@ -209,7 +213,6 @@ class Program:
 
                 torch_pool.enable(slack=0)
             step()
-        self.logger.stop()
         while self.live:
             self.drop()
         torch.cuda.synchronize()
@@ -217,7 +220,11 @@ class Program:
             print(*expected, *found)
 
 
+faulthandler.dump_traceback_later(PATIENCE, exit=True)
 program = Program(int(sys.argv[1]), json.loads(sys.argv[2]) if sys.argv[2:] else None)
-program.run()
+try:
+    program.run()
+finally:
+    program.logger.stop()
 print(json.dumps(program.sizes))
 print(torch.cuda.get_allocator_backend())

@@ -39,12 +39,12 @@ class Logger:
         self._result = ThreadPoolExecutor(1).submit(self._log)
 
     def _log(self):
-        while not self._done.wait(0.002) and threading.main_thread().is_alive():
+        while not self._done.wait(0.002):
             figures = tuple(read() for read in 4 * [torch.cuda.memory_allocated])
             assert min(figures) >= 0
 
     def stop(self):
-        """Raises whatever ended the thread."""
+        """Raises whatever ended the thread. Python cannot exit before this, even after an error."""
         self._done.set()
         self._result.result()
 

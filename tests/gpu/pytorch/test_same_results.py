@@ -36,7 +36,11 @@ def test_a_random_program(installed, seed):
     def run(*sizes, **variables):
         env = installed["env"] | variables
         command = ("random_program.py", seed, *sizes)
-        return program(*command, env=env, cwd=installed["cwd"]).stdout.splitlines()
+        result = program(*command, env=env, cwd=installed["cwd"], check=False)
+        assert result.returncode == 0, (
+            f"with {variables or 'the stock allocator'}:\n{result.stderr}"
+        )
+        return result.stdout.splitlines()
 
     *stock, sizes, _ = run()
     checks = [line.split() for line in stock]
