@@ -1,10 +1,12 @@
 """Helpers for the tests in tests/gpu."""
 
 import contextlib
+import json
+import re
 import sys
 
 import torch
-from support import GIB, ROOT, run
+from support import GIB, ROOT, python, run
 
 
 def gibibytes(size):
@@ -19,6 +21,26 @@ def mebibytes(size, value=None):
 def program(name, *arguments, **options):
     """Run one of tests/gpu/programs in a process of its own."""
     return run(sys.executable, ROOT / "tests/gpu/programs" / name, *arguments, **options)
+
+
+def enabled(script, **options):
+    """A checkout is not installed, so nothing reads TORCH_POOL unless `enable()` is called."""
+    code = "import runpy, sys, torch_pool; torch_pool.enable(); runpy.run_path(sys.argv[1])"
+    return python(code, script, **options)
+
+
+def torchrun(ranks, *command, env=None):
+    """What so many ranks print, which talk over the loopback."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    env = {"NCCL_SOCKET_IFNAME": "lo"} | (env or {})
+    return run(*launcher, *command, env=env, timeout=300).stdout
+
+
+def printed_by_ranks(ranks, *arguments, env):
+    """The results of each rank of several_gpus.py."""
+    output = torchrun(ranks, ROOT / "tests/gpu/programs/several_gpus.py", *arguments, env=env)
+    return json.loads(re.search(r"results: (.*}\])", output)[1])
 
 
 @contextlib.contextmanager

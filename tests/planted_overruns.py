@@ -8,9 +8,16 @@ import torch
 import torch_pool
 
 
+def _place(frame, lines_on):
+    return f"{frame.f_code.co_filename}:{frame.f_lineno + lines_on} in {frame.f_code.co_name}"
+
+
 def here():
-    frame = sys._getframe(1)
-    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+    return _place(sys._getframe(1), 0)
+
+
+def next_line():
+    return _place(sys._getframe(1), 1)
 
 
 def expected(size, offset, allocated, *more):
@@ -35,11 +42,6 @@ def check_ten_times(plant, wait):
         assert parts, message
         assert all(part in message for part in parts), (plant, parts, message)
         wait()
-
-
-def next_line():
-    frame = sys._getframe(1)
-    return f"{frame.f_code.co_filename}:{frame.f_lineno + 1} in {frame.f_code.co_name}"
 
 
 def extension_function(where):

@@ -1,16 +1,13 @@
 """The debugging mode cannot be turned off, so each test has a process of its own."""
 
-import json
 import os
 import re
-import sys
 
 import pytest
-from gpu_support import program
-from support import ROOT, python, run
+from gpu_support import enabled, printed_by_ranks, program
+from support import ROOT, python
 
 DEBUG = {"TORCH_POOL": "debug=on"}
-ENABLED = "import runpy, sys, torch_pool; torch_pool.enable(); runpy.run_path(sys.argv[1])"
 
 
 @pytest.mark.parametrize("kind", ["overruns", "poison", "races", "correct"])
@@ -39,18 +36,13 @@ def test_a_bug_that_nothing_waits_for_fails_the_process_as_it_ends():
 
 def test_compiled_graphs_get_the_same_results():
     script = ROOT / "tests/gpu/programs/compiled.py"
-    ours, stock = python(ENABLED, script, env=DEBUG), program("compiled.py")
+    ours, stock = enabled(script, env=DEBUG), program("compiled.py")
     assert ours.stdout.splitlines() == [stock.stdout.splitlines()[0], "torch_pool"]
 
 
 def test_two_ranks_get_the_same_results():
     def results(settings):
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        torchrun += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
-        script = [ROOT / "tests/gpu/programs/several_gpus.py", "--one-gpu", *scenarios]
-        env = {"NCCL_SOCKET_IFNAME": "lo", "TORCH_POOL": settings}
-        output = run(*torchrun, *script, env=env, timeout=300).stdout
-        ranks = json.loads(re.search(r"results: (.*}\])", output)[1])
+        ranks = printed_by_ranks(2, "--one-gpu", *scenarios, env={"TORCH_POOL": settings})
         return [rank[name] for rank in ranks for name in scenarios]
 
     scenarios = ["ddp", "fsdp", "captured_all_reduce"]
@@ -58,7 +50,7 @@ def test_two_ranks_get_the_same_results():
 
 
 def test_the_example():
-    result = python(ENABLED, ROOT / "examples/find_an_overrun.py", env=DEBUG, check=False)
+    result = enabled(ROOT / "examples/find_an_overrun.py", env=DEBUG, check=False)
     assert re.search(r"launched at \S+find_an_overrun.py:\d+ in add_one", result.stderr)
 
 

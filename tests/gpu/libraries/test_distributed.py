@@ -1,19 +1,15 @@
 import re
-import sys
 
 import pytest
-from gpu_support import program
-from support import ROOT, python, run
+from gpu_support import program, torchrun
+from support import ROOT, python
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @pytest.mark.parametrize(("backend", "ranks"), [("nccl", 1), ("gloo", 2)])
 def test_the_example_trains_under_torchrun(strategy, backend, ranks):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     example = [ROOT / "examples/distributed.py", f"--strategy={strategy}", f"--backend={backend}"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    output = run(*torchrun, *example, env=loopback, timeout=300).stdout
+    output = torchrun(ranks, *example, env={"GLOO_SOCKET_IFNAME": "lo"})
     first, last = map(float, re.search(r"loss went from (\S+) to (\S+)", output).groups())
     assert last < first
 

@@ -1,13 +1,10 @@
 """Two ranks, on two GPUs or on one, get the stock allocator's results."""
 
-import json
-import re
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import ROOT, run
+from gpu_support import printed_by_ranks
 
 from torch_pool._core.gpus import gpu_count
 
@@ -23,13 +20,8 @@ STARTS = {
 
 def results(start, ranks, *arguments):
     """What each rank printed, and the value of NCCL_GRAPH_REGISTER that NCCL would find in each."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     variables, flags = STARTS[start]
-    env = {"NCCL_SOCKET_IFNAME": "lo"}
-    program = ROOT / "tests/gpu/programs/several_gpus.py"
-    output = run(*torchrun, program, *arguments, *flags, env=env | variables, timeout=300).stdout
-    printed = json.loads(re.search(r"results: (.*}\])", output)[1])
+    printed = printed_by_ranks(ranks, *arguments, *flags, env=variables)
     return printed, [rank.pop("graph_register") for rank in printed]
 
 

@@ -7,13 +7,13 @@ import sys
 import offload_jobs as jobs
 import pytest
 import torch
-from gpu_support import keep_busy, program
+from gpu_support import enabled, keep_busy, program
 from offload_cases import *  # noqa: F403
 from offload_cases import Bench
 from offload_libraries import *  # noqa: F403
 from pause_cases import *  # noqa: F403
 from recompute_cases import *  # noqa: F403
-from support import MIB, ROOT, python, run
+from support import MIB, ROOT, run
 
 
 @pytest.fixture
@@ -113,10 +113,8 @@ def test_weights_on_the_host_can_be_sent_to_another_process():
 
 
 def test_the_example():
-    """A checkout is not installed, so nothing reads TORCH_POOL unless `enable()` is called."""
     example = ROOT / "examples/offload.py"
-    code = "import runpy, sys, torch_pool; torch_pool.enable(); runpy.run_path(sys.argv[1])"
-    limited = python(code, example, env={"TORCH_POOL": "budget=2500MiB,offload=8GiB"})
+    limited = enabled(example, env={"TORCH_POOL": "budget=2500MiB,offload=8GiB"})
     free = run(sys.executable, example)
     assert (len(limited.stdout.splitlines()), limited.stdout) == (8, free.stdout)
     assert limited.stderr.count("This job did not fit") == 1
