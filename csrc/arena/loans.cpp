@@ -5,9 +5,11 @@
 namespace torch_pool {
 namespace {
 
-/// What is remembered stays within these: a number of loans, and a multiple of the bytes held.
+/// What is remembered stays within these: a number of loans, and a multiple of the bytes held. A
+/// loop that borrows more finds none of its loans again. Training on 4-bit weights can borrow 12
+/// times their size, since it unpacks each of them three times in a step.
 constexpr std::size_t kMostLoans = 4096;
-constexpr Bytes kLoanedPerHeld = 6;
+constexpr Bytes kLoanedPerHeld = 16;
 
 }  // namespace
 

@@ -47,6 +47,8 @@ class Loans {
       : ledger_(ledger), table_(table), timeline_(timeline) {}
 
   [[nodiscard]] bool empty() const { return loans_.empty(); }
+  /// Of all that are remembered, out or not.
+  [[nodiscard]] Bytes bytes() const { return bytes_; }
 
   /// Remembers a loan whose pages have just been mapped under `run`, and takes it. `run` and the
   /// blocks of `extents` are withdrawn.

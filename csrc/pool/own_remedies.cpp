@@ -158,9 +158,11 @@ void MissPath::release_unsuitable_pages(const Miss& miss) {
   release();
 }
 
-/// See Note [Stale mappings].
+/// See Note [Stale mappings]. Those of loans have a limit of their own.
 bool MissPath::has_many_stale_mappings() {
-  const Bytes stale = surplus(pages_.mapper.mapped_bytes(), arena_.lock()->table().device_bytes());
+  const Bytes mapped = pages_.mapper.mapped_bytes();
+  const ArenaLock lock = arena_.lock();
+  const Bytes stale = surplus(mapped, lock->table().device_bytes() + lock->loans().bytes());
   return stale > kStalePerCapacity * pages_.driver.traits().capacity;
 }
 

@@ -45,6 +45,25 @@ TEST(a_loop_stops_calling_the_driver_and_holds_what_is_live) {
   }
 }
 
+TEST(a_step_that_borrows_twelve_times_the_device_stops_calling_the_driver) {
+  Rig rig(420 * kMiB, {.slack = 0});
+  rig.device->set_lagging(false);
+  const auto step = [&] {
+    for (Bytes layer = 0; layer < 25; ++layer) {
+      const std::vector<Range> kept = rig.fragment(4, 100 * kMiB);
+      rig.free(rig.use((199 * kMiB) - (layer * kAlignment)));
+      for (const Range& block : kept) rig.free(block);
+    }
+  };
+  for (int count = 0; count < 4; ++count) step();
+  const Activity before = rig.activity();
+  step();
+  EXPECT_EQ(rig.activity().loans_repeated, before.loans_repeated + 25);
+  EXPECT_EQ(rig.activity().driver_calls(), before.driver_calls());
+  EXPECT_EQ(rig.activity().host_waits, 0);
+  rig.finish();
+}
+
 TEST(no_request_gets_the_pages_of_a_loan_that_is_out) {
   Rig rig(kGiB);
   std::vector<Range> kept;
