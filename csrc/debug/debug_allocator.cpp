@@ -9,10 +9,6 @@ bool has(const std::vector<Stream>& streams, Stream stream) {
   return std::ranges::count(streams, stream) > 0;
 }
 
-const Site* site_in(const RedZones& zones, ZoneNote note) {
-  return static_cast<const Site*>(zones.notes.at(note));
-}
-
 Bytes zone_for(Bytes size) {
   return std::clamp(round_down(size / kDebug.tensor_per_zone, kAlignment), kDebug.least_zone,
                     kDebug.most_zone);
@@ -269,8 +265,8 @@ void DebugAllocator::add_latest(const Lock& lock, Checks& checks) {
   }
 }
 
-void DebugAllocator::launch(const Checks& checks) {
-  for (auto [stream, all] : checks) {
+void DebugAllocator::launch(Checks& checks) {
+  for (auto& [stream, all] : checks) {
     // Two checks of one tensor at once would each report its damage.
     const auto start_of = [](const RedZones& zones) { return zones.tensor.start; };
     std::ranges::stable_sort(all, {}, start_of);

@@ -85,7 +85,7 @@ class DebugAllocator {
   [[nodiscard]] bool can_touch(const Lock& lock, const Tensor& tensor, Stream stream);
   void add_check(const Lock& lock, Checks& checks, const Tensor& tensor);
   void add_latest(const Lock& lock, Checks& checks);
-  void launch(const Checks& checks);
+  void launch(Checks& checks);
   void retire(const Lock& lock, const Tensor& tensor);
 
   Pool& pool_;

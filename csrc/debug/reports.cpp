@@ -22,16 +22,15 @@ const char* role_of(const Site& writer) {
 
 std::string describe(const Damage& damage) {
   const Range tensor = damage.zones.tensor;
-  const auto site = [&](ZoneNote note) {
-    return static_cast<const Site*>(damage.zones.notes.at(note));
-  };
+  const Site* const writer = site_in(damage.zones, kWrittenAt);
+  const Site* const taker = site_in(damage.zones, kTakenAt);
   const auto offset = static_cast<std::ptrdiff_t>(damage.address - tensor.start);
-  std::string text = std::string("A kernel wrote ") +
-                     (offset < 0 ? "before the start" : "past the end") + " of a tensor of " +
-                     bytes_text(tensor.size) + ", at byte offset " + std::to_string(offset) +
-                     ".\n  The tensor was allocated at " + site(kAllocatedAt)->text;
-  if (const Site* writer = site(kWrittenAt)) text += "\n  " + (role_of(*writer) + writer->text);
-  if (const Site* taker = site(kTakenAt); taker != nullptr && taker != site(kWrittenAt)) {
+  std::string text =
+      std::string("A kernel wrote ") + (offset < 0 ? "before the start" : "past the end") +
+      " of a tensor of " + bytes_text(tensor.size) + ", at byte offset " + std::to_string(offset) +
+      ".\n  The tensor was allocated at " + site_in(damage.zones, kAllocatedAt)->text;
+  if (writer != nullptr) text += "\n  " + (role_of(*writer) + writer->text);
+  if (taker != nullptr && taker != writer) {
     text += "\n  Its address may have been kept since " + taker->text;
   }
   return text;

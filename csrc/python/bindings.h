@@ -47,6 +47,8 @@ void record_trace(Pool& pool, const std::optional<std::string>& path);
 void watch_pointers();
 /// The same for the debugging allocators, of each wait. It needs a CUDA build of PyTorch.
 void watch_waits();
+/// The name of the module that a Python frame runs in. Generated code may have none.
+std::optional<std::string_view> module_of(pybind11::handle frame);
 /// The line of the program that the calling thread is at. `what` must never be destroyed.
 const Site& locate_site(Site::Kind kind, std::string_view what);
 /// Throws one of torch_pool's errors in a form that passes through PyTorch's own code.

@@ -22,11 +22,9 @@ bool is_launching() {
   auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   // They generate some of their functions, and those are in no module.
   for (int depth = 0; depth < 2 && frame && !frame.is_none(); ++depth) {
-    if (PyObject* name = PyDict_GetItemString(frame.attr("f_globals").ptr(), "__name__");
-        name != nullptr && PyUnicode_Check(name) != 0) {
-      const auto module = py::handle(name).cast<std::string_view>();
-      return (module.starts_with("triton.") || module.starts_with("torch._inductor.")) &&
-             !module.starts_with("torch._inductor.cudagraph");
+    if (const std::optional<std::string_view> module = module_of(frame)) {
+      return (module->starts_with("triton.") || module->starts_with("torch._inductor.")) &&
+             !module->starts_with("torch._inductor.cudagraph");
     }
     frame = frame.attr("f_back");
   }

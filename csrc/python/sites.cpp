@@ -17,10 +17,9 @@ struct Line {
 
 /// Whether a frame only passes a call on: PyTorch's, Triton's, Python's own, or generated code.
 bool is_plumbing(py::handle frame) {
-  PyObject* const name = PyDict_GetItemString(frame.attr("f_globals").ptr(), "__name__");
-  if (name == nullptr || PyUnicode_Check(name) == 0) return true;
-  const auto module = py::handle(name).cast<std::string>();
-  const std::string package = module.substr(0, module.find('.'));
+  const std::optional<std::string_view> module = module_of(frame);
+  if (!module) return true;
+  const std::string package(module->substr(0, module->find('.')));
   return package == "torch" || package == "triton" || package == "torch_pool" ||
          py::module_::import("sys").attr("stdlib_module_names").contains(package);
 }
@@ -51,6 +50,12 @@ std::string text_of(Line line) {
 }
 
 }  // namespace
+
+std::optional<std::string_view> module_of(py::handle frame) {
+  PyObject* const name = PyDict_GetItemString(frame.attr("f_globals").ptr(), "__name__");
+  if (name == nullptr || PyUnicode_Check(name) == 0) return std::nullopt;
+  return py::handle(name).cast<std::string_view>();
+}
 
 const Site& locate_site(Site::Kind kind, std::string_view what) {
   static const Site* const at_exit = new Site{Site::Kind::pointer, "an unknown line"};

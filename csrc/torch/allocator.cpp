@@ -161,7 +161,7 @@ bool Allocator::try_delete(void* pointer) {
     Pool& pool = *pools[device];
     const auto address = from_pointer<Address>(pointer);
     if (const auto receipt = is_traced() ? free_traced(pool, address, origin.get())
-                                         : pool.free(address, origin.get())) {
+                                         : pool.free(address, origin.get())) [[likely]] {
       tell_profiler(*receipt, Change::freed, static_cast<Device>(device));
       return true;
     }
@@ -181,9 +181,8 @@ void Allocator::recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream 
   const Use use = devices_.use_of(stream);
   for (const auto& pool : devices_.pools()) {
     const auto address = from_pointer<Address>(pointer.get());
-    if (DebugAllocator* debugger = debugger_of(*pool)) {
-      debugger->record_stream(address, *use.driver, use.stream);
-    }
+    DebugAllocator* const debugger = debugger_of(*pool);
+    if (debugger != nullptr && debugger->record_stream(address, *use.driver, use.stream)) return;
     pool->record_stream_within(address, *use.driver, use.stream);
   }
 }

@@ -37,7 +37,8 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   // The steps of the calls below, for `LateAllocator`, which shares the work with another
   // allocator.
 
-  [[nodiscard]] bool is_caching() const {
+  /// False in the debugging modes, which must make each new tensor themselves.
+  [[nodiscard]] bool may_use_stock_gaps() const {
     return !uncached_.is_on() && !DeviceGate::is_debugging();
   }
   /// What the calling thread asks of a pool for a new tensor.

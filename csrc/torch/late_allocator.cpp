@@ -71,7 +71,7 @@ void* LateAllocator::allocate_on(Device device, Stream stream, size_t size) {
   if (void* routed = predecessor_.allocate_if_routed(device, handle_of(stream), size))
     return routed;
   const Request request = ours_.request_for(stream, size);
-  if (ours_.is_caching() && predecessor_.has_gaps_for(device, size)) {
+  if (ours_.may_use_stock_gaps() && predecessor_.has_gaps_for(device, size)) {
     const Bytes rival = devices_.pool(device).size_of_hit(request);
     if (void* in_gap = predecessor_.allocate_in_gap(device, request, rival)) return in_gap;
   }
