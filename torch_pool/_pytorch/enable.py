@@ -53,10 +53,11 @@ def enable(**settings: object) -> None:
         if not is_enabled():
             given = _DEFAULTS | (settings_from_environment() or {}) | given
             _start()
-        if "debug" in given:
-            set_debugging(bool(given["debug"]))
-        if native().is_debugging() and (given.get("offload") or given.get("recompute")):
-            warnings.warn(_ONLY_SPILLS, stacklevel=2)
+        if given.get("debug", native().is_debugging()):
+            if given.get("offload") or given.get("recompute"):
+                warnings.warn(_ONLY_SPILLS, stacklevel=2)
+            if given.get("recompute"):
+                given["recompute"] = False
         native().configure(to_native(nccl.registration.make_safe(given)))
         if "pinned" in given:
             native().use_pinned_pool(bool(given["pinned"]))
@@ -64,6 +65,9 @@ def enable(**settings: object) -> None:
             warn_of_growth(bool(given["growth_warning"]))
         if "trace" in given:
             record_every_gpu(cast("str | None", given["trace"]))
+        # It cannot be undone, so it comes after all that may be refused.
+        if "debug" in given:
+            set_debugging(bool(given["debug"]))
 
 
 def enable_from_environment() -> None:

@@ -88,3 +88,17 @@ def test_libraries_do_not_fault_on_operands_at_the_end_of_the_pages():
     print("no fault")
     """
     assert python(code).stdout == "no fault\n"
+
+
+def test_it_stays_off_if_another_setting_is_refused():
+    code = """
+    import pytest, torch, torch_pool
+    torch_pool.enable()
+    kept = torch.ones(8, device="cuda")
+    with pytest.raises(torch.OutOfMemoryError):
+        torch_pool.enable(debug=True, budget="1GiB", reserve="2GiB")
+    torch_pool.enable(debug=False)
+    torch_pool.enable(debug=True, recompute=True)
+    print(torch.empty(8, device="cuda").isnan().all().item())
+    """
+    assert python(code).stdout == "True\n"
