@@ -6,6 +6,9 @@ that it should hold, and the least and the greatest value that the GPU found.
 It runs under a cap, and now and then takes all the memory that the stock allocator has left. A run
 on that allocator prints those sizes, and a run on another is given them as SIZES. With ENABLE_LATE
 set, it enables torch_pool at a random step.
+
+When the stock allocator reuses a block after `record_stream` depends on the GPU's timing, and so
+does all of its later layout. With REPEATABLE set, the program never calls it.
 """
 
 import contextlib
@@ -26,6 +29,7 @@ STEPS, MOST_CHECKS, MOST_LIVE = 1200, 8192, 40
 CAP, MARGIN = 12 << 30, 64 * MIB
 # A run takes seconds. After so many, it counts as hung, and ends with the stacks of its threads.
 PATIENCE = 90
+REPEATABLE = bool(os.environ.get("REPEATABLE"))
 INTEGERS = {"dtype": torch.int32, "device": "cuda"}
 
 
@@ -109,7 +113,7 @@ class Program:
         with torch.cuda.stream(reader):
             self.check(entry.origin, entry.tensor, entry.value)
         # Either tell the allocator, or do as a prefetcher does and wait afterwards.
-        if self.random.random() < 0.5:
+        if self.random.random() < 0.5 and not REPEATABLE:
             entry.tensor.record_stream(reader)
         else:
             entry.stream.wait_stream(reader)
@@ -184,7 +188,7 @@ class Program:
             gaps = [b["size"] for s in ours for b in s["blocks"] if b["state"] == "inactive"]
             sizes = [max(gaps, default=0), CAP - MARGIN - torch.cuda.memory_reserved()]
         else:
-            sizes = self.given_sizes[len(self.sizes)]
+            sizes = next(self.given_sizes, [])
         self.sizes.append(sizes)
         _taken = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
         del _taken
@@ -193,7 +197,7 @@ class Program:
     def run(self):
         weights = {
             lambda: self.steps_that_never_wait(1): 180,
-            self.outlive_a_stream: 6,
+            self.outlive_a_stream: 0 if REPEATABLE else 6,
             self.replay: 8,
             self.capture: 2,
             self.beside_a_foreign_capture: 2,
@@ -221,7 +225,7 @@ class Program:
 
 
 faulthandler.dump_traceback_later(PATIENCE, exit=True)
-program = Program(int(sys.argv[1]), json.loads(sys.argv[2]) if sys.argv[2:] else None)
+program = Program(int(sys.argv[1]), iter(json.loads(sys.argv[2])) if sys.argv[2:] else None)
 try:
     program.run()
 finally:
