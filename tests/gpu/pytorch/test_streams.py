@@ -70,6 +70,7 @@ def test_a_prefetcher_that_skips_record_stream_keeps_its_batch():
     assert result.eq(1).all()
 
 
+@pytest.mark.whole_card  # Other processes slow the driver, and its calls must end within 3 s.
 @pytest.mark.parametrize(("cap", "max_pending"), [(4, "off"), (16, "2GiB")])
 def test_a_host_that_runs_ahead_never_stalls(cap, max_pending):
     torch_pool.enable(max_pending=max_pending)
