@@ -220,7 +220,7 @@ bool Offloader::shed_now(Bytes size, ShedFor reason, const Caller& caller) {
 bool Offloader::make_room(Bytes size, const Caller& caller) {
   return scheduler_.free_up(size) > 0 || plan_.demote_for_request(size, caller) > 0 ||
          scheduler_.drop_staged() || scheduler_.free_up(size, 0) > 0 || mover_.shrink_host_heap() ||
-         tape_.clear();
+         (operators_.shorten_replay() && scheduler_.free_up(size, 0) > 0) || tape_.clear();
 }
 
 void Offloader::choose_whether_to_recompute() {

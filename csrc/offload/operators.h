@@ -35,6 +35,8 @@ class Operators {
   /// Does nothing unless it is dropped. It may throw, as for lack of memory.
   void remake(Tracked& tensor);
   [[nodiscard]] bool is_replaying() const { return replayer_.is_running(); }
+  /// See `Replayer::release_finished`.
+  bool shorten_replay() { return replayer_.release_finished(); }
   /// A dropped tensor has no memory, so no free tells of its end.
   void forget_dead();
 

@@ -12,8 +12,7 @@ thread_local const Replayer* running = nullptr;
 bool Replayer::is_running() const { return running == this; }
 
 Replayer::Replay Replayer::plan(const std::vector<Tracked*>& wanted) {
-  Replay replay;
-  replay.tensors = wanted;
+  Replay replay{wanted};
   for (std::size_t next = 0; next < replay.tensors.size(); ++next) {
     const Chain& chain = *replay.tensors[next]->chain;
     for (Tracked* source : chain.sources) {
@@ -34,20 +33,46 @@ Replayer::Replay Replayer::plan(const std::vector<Tracked*>& wanted) {
 
 void Replayer::remake(const std::vector<Tracked*>& wanted) {
   Replay replay = plan(wanted);
-  std::vector<Tracked*> all = replay.sources;
-  all.insert(all.end(), replay.tensors.begin(), replay.tensors.end());
-  for (Tracked* each : all) {
+  replay.held = replay.sources;
+  replay.held.insert(replay.held.end(), replay.tensors.begin(), replay.tensors.end());
+  for (Tracked* each : replay.held) {
     scheduler_.unlist(*each);
     ++each->calls;
   }
-  const OnExit done([&] {
-    for (Tracked* each : replay.tensors) {
-      if (each->state != Tracked::State::dropped) dropper_.let_go(*each);
-    }
-    for (Tracked* each : all) --each->calls;
-    scheduler_.note_dependents(all);
-  });
+  const OnExit done([&] { release(replay.held); });
   for (const auto& entry : replay.entries) keep_results(*entry, run(*entry, replay), replay);
+}
+
+bool Replayer::release_finished() {
+  if (!is_running()) return false;
+  Replay& replay = *current_;
+  const auto is_dropped = [](const Tracked* each) {
+    return each->state == Tracked::State::dropped;
+  };
+  const auto is_read = [&](const Tracked* each) {
+    return replay.reads_left[each->value.get()] > 0;
+  };
+  // The program may have freed a source, whose memory then goes with its last dependent.
+  const auto would_be_lost = [&](const Tracked* source) {
+    return is_read(source) && std::ranges::none_of(source->dependents, is_dropped);
+  };
+  const auto is_finished = [&](Tracked* each) {
+    return !is_dropped(each) && !is_read(each) && !has(replay.wanted, each) &&
+           !(each->chain && std::ranges::any_of(each->chain->sources, would_be_lost));
+  };
+  std::vector<Tracked*> finished;
+  std::ranges::copy_if(replay.held, std::back_inserter(finished), is_finished);
+  std::erase_if(replay.held, [&](Tracked* each) { return has(finished, each); });
+  release(finished);
+  return !finished.empty();
+}
+
+void Replayer::release(const std::vector<Tracked*>& tensors) {
+  for (Tracked* each : tensors) {
+    if (each->state != Tracked::State::dropped) dropper_.let_go(*each);
+    --each->calls;
+  }
+  scheduler_.note_dependents(tensors);
 }
 
 std::vector<OwnedBlock> Replayer::run(const TapeEntry& entry, Replay& replay) {
@@ -73,6 +98,7 @@ std::vector<OwnedBlock> Replayer::run(const TapeEntry& entry, Replay& replay) {
   }
   meter_.step().time_recomputing += costs_.of(entry.work);
   running = this;
+  current_ = &replay;
   const OnExit stopped([] { running = nullptr; });
   return entry.recipe->run(addresses);
 }

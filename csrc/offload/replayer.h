@@ -27,15 +27,20 @@ class Replayer {
   void remake(const std::vector<Tracked*>& wanted);
   /// Whether the calling thread is in one of those operators.
   [[nodiscard]] bool is_running() const;
+  /// For such an operator that finds no room. The tensors that no later one reads may be dropped
+  /// again, so a replay of any length fits. False if there were none.
+  bool release_finished();
 
  private:
   /// One call of `remake`.
   struct Replay {
-    std::vector<Tracked*> tensors;
-    std::vector<Tracked*> sources;
-    std::vector<std::shared_ptr<TapeEntry>> entries;
-    std::unordered_map<const Value*, int> reads_left;
-    std::unordered_map<const Value*, OwnedBlock> temporaries;
+    const std::vector<Tracked*>& wanted;
+    std::vector<Tracked*> tensors = wanted;
+    std::vector<Tracked*> sources{};
+    std::vector<Tracked*> held{};  ///< Those of both that count as in use.
+    std::vector<std::shared_ptr<TapeEntry>> entries{};
+    std::unordered_map<const Value*, int> reads_left{};
+    std::unordered_map<const Value*, OwnedBlock> temporaries{};
     Bytes taken = 0;
   };
 
@@ -43,6 +48,7 @@ class Replayer {
   [[nodiscard]] std::vector<OwnedBlock> run(const TapeEntry& entry, Replay& replay);
   void keep_results(const TapeEntry& entry, std::vector<OwnedBlock> results, Replay& replay);
   void hand_over(Tracked& tensor, OwnedBlock block);
+  void release(const std::vector<Tracked*>& tensors);
 
   Pool& pool_;
   const Forecast& forecast_;
@@ -53,6 +59,7 @@ class Replayer {
   Access& access_;
   const Costs& costs_;
   Meter& meter_;
+  Replay* current_ = nullptr;  ///< While `is_running`.
 };
 
 }  // namespace torch_pool

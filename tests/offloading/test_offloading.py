@@ -3,6 +3,7 @@
 import gc
 
 import offload_cases
+import offload_jobs
 import pytest
 import torch
 from cpu_tensors import cpu_tensors_on
@@ -55,3 +56,9 @@ def bench(cpu_allocator):
         made.close()
     gc.collect()
     made.guard.empty_cache()  # A gate keeps its device for good.
+
+
+def test_replays_that_outgrow_the_budget_give_the_same_results(bench):
+    bench.settings = {"offload": "off", "recompute": "on"}
+    last = bench.compare(offload_jobs.many_activations, 0.2)[-1]
+    assert last.recompute_step_bytes > last.dropped_bytes

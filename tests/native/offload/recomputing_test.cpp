@@ -59,6 +59,16 @@ TEST(recomputing_alone_fits_the_first_step_with_no_host_memory) {
   EXPECT(job.replays >= 16 && job.replays <= 24 && job.device->used_on_host() == 0);
 }
 
+TEST(a_replay_that_is_larger_than_the_budget_drops_again_as_it_goes) {
+  Layers job({.budget = Quantity{32 * kMiB}, .recompute = true});
+  job.saved = {job.call(1000, {})};
+  while (job.saved.size() < 100) {
+    job.saved.push_back(job.call(0, {job.saved.back()}, [](const auto& /*addresses*/) {}));
+  }
+  job.backward();
+  EXPECT(job.saved.empty() && job.device->used_on_host() == 0);
+}
+
 TEST(a_device_without_host_pages_recomputes_under_offload) {
   Layers job({.budget = Quantity{128 * kMiB}, .offload = Quantity{kGiB}});
   job.device->set_saboteur([](std::string_view call) {
