@@ -58,7 +58,10 @@ def step_seconds(tool: str) -> dict[str, float]:
     if tool == SANITIZER:
         command = [SANITIZER, "--tool=memcheck", "--log-file=/dev/stderr", *command]
         environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
+    # The sanitizer gets a pipe, because it would empty a file that stderr was redirected to.
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    sys.stderr.write(result.stderr)
+    result.check_returncode()
     return dict(json.loads(result.stdout))
 
 
