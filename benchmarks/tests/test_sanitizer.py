@@ -1,7 +1,8 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
+
+from benchmarks.harness.publish import ROOT
 
 _SANITIZER = """#!/bin/sh
 echo "no errors" > /dev/stderr
@@ -21,7 +22,7 @@ def test_the_sanitizer_adds_to_a_log_and_does_not_empty_it(tmp_path):
     with log.open("a") as file:
         output = subprocess.check_output(
             [sys.executable, "-c", _CODE],
-            cwd=Path(__file__).resolve().parents[2],
+            cwd=ROOT,
             env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
             stderr=file,
             text=True,
